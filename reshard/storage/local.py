@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
@@ -98,16 +99,7 @@ class LocalStore(Writer):
     def _walk(self) -> Iterator[tuple[str, FileInfo]]:
         if os.path.isfile(self.url):
             raise InputError(f"{self.url} is a file. Give the folder of the checkpoint.")
-        seen = set()
-        for folder, subfolders, names in os.walk(self.url, onerror=_raise_if_passing, followlinks=True):
-            if folder.count("/", len(self.url)) > MAX_FOLDER_DEPTH:
-                raise InputError(f"{self.url} has folders past the limit of {MAX_FOLDER_DEPTH} deep. Move them out.")
-            real = os.path.realpath(folder)
-            if real in seen:  # a link that leads back up
-                subfolders.clear()
-                continue
-            seen.add(real)
-            subfolders.sort(key=lambda name, at=folder: os.path.islink(f"{at}/{name}"))  # type: ignore[misc]
+        for folder, names in _folders_below(self.url):
             for name in names:
                 with contextlib.suppress(FileNotFoundError):  # a dangling link counts as a missing file
                     status = os.stat(f"{folder}/{name}")
@@ -314,6 +306,28 @@ def _opened(name: str, flags: int) -> Iterator[int]:
         yield file
     finally:
         os.close(file)
+
+
+def _folders_below(root: str) -> Iterator[tuple[str, list[str]]]:
+    """Each folder once, with the names of its files.
+
+    Links are followed last, so that a folder is listed under its own name and not under that of a link to it.
+    """
+    seen = set()
+    tops = deque([root])
+    while tops:
+        links = []
+        for folder, subfolders, names in os.walk(tops.popleft(), onerror=_raise_if_passing):
+            if folder.count("/", len(root)) > MAX_FOLDER_DEPTH:
+                raise InputError(f"{root} has folders past the limit of {MAX_FOLDER_DEPTH} deep. Move them out.")
+            real = os.path.realpath(folder)
+            if real in seen:
+                subfolders.clear()
+                continue
+            seen.add(real)
+            links += [f"{folder}/{name}" for name in subfolders if os.path.islink(f"{folder}/{name}")]
+            yield folder, names
+        tops.extend(sorted(links))
 
 
 def _raise_if_passing(error: OSError) -> None:

@@ -68,3 +68,16 @@ def test_a_denial_is_final(tmp_path, monkeypatch):
     with pytest.raises(StorageError, match="permissions"):
         open_store(tmp_path).put("file", b"data")
     assert len(faults) == 1
+
+
+def test_a_link_does_not_take_the_place_of_a_folder_in_a_listing(tmp_path):
+    """Each folder links into the other, so that the order in which the disk lists them cannot matter."""
+    for name, other in (("a", "b"), ("b", "a")):
+        (tmp_path / "run" / name).mkdir(parents=True)
+        (tmp_path / "run" / name / "weights").touch()
+        (tmp_path / "run" / name / "other").symlink_to(f"../{other}")
+    (tmp_path / "outside").mkdir()
+    (tmp_path / "outside/linked").touch()
+    (tmp_path / "outside/back").symlink_to("../run")
+    (tmp_path / "run/a/out").symlink_to("../../outside")
+    assert set(open_store(tmp_path / "run").files()) == {"a/weights", "b/weights", "a/out/linked"}
