@@ -24,7 +24,7 @@ from urllib3.exceptions import HTTPError, NewConnectionError
 from reshard.errors import InputError, StorageError
 from reshard.storage.base import FileInfo, PrefixReader
 from reshard.storage.locations import check_name
-from reshard.storage.options import checked_secret, parse, require_known
+from reshard.storage.options import checked_secret, parse, require_known, wrong_kind
 from reshard.storage.redaction import redact, remember
 from reshard.storage.retry import (
     RETRY_OPTIONS,
@@ -38,6 +38,7 @@ from reshard.storage.retry import (
 SLICE = 1 << 18  # urllib3 reads into bytes of its own, which stay in the CPU's cache at this size
 RENEW_AFTER = 0.8  # of a link's life. The rest allows for clocks that differ
 _URL = re.compile(r"hf://(?P<model>[\w.-]+/[\w.-]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?(/(?P<folder>.*))?")
+_CONTENT_RANGE = re.compile(r"bytes (?P<start>\d+)-\d*(/(?P<total>\d+))?")
 _NO_MODELS = {"buckets": "a storage bucket", "datasets": "a dataset", "spaces": "a Space"}  # in an owner's place
 
 
@@ -68,6 +69,8 @@ class HubStore(PrefixReader):
 
         self._retry: RetryPolicy = RetryPolicy.take_from(settings)
         endpoint = settings.pop("endpoint", None) or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT
+        if not isinstance(endpoint, str):
+            raise wrong_kind("endpoint", "a URL")
         self._endpoint = endpoint.rstrip("/")
         given = settings.pop("token", None)
         self._token = _chosen_token(given)
@@ -126,9 +129,7 @@ class HubStore(PrefixReader):
                         host = urlsplit(link.url).hostname
                         raise TransientError(f"HTTP {reply.status_code} from {host} for the Hub's link")
                     self._check(doing, reply)
-                    if not reply.headers.get("Content-Range", "").startswith(f"bytes {offset}-") and offset:
-                        name = self.name(path)
-                        raise StorageError(f"The server of {name} ignores byte ranges. Download the model first.")
+                    _require_range(reply, self.name(path), offset, size)
                     done = _fill(buffer, reply)
             except _UnreachableError:  # the Hub may know another host
                 self._links.forget(url, link)
@@ -284,6 +285,23 @@ def _session(pid: int) -> requests.Session:
     return session
 
 
+def _require_range(reply: requests.Response, name: str, offset: int, size: int) -> None:
+    """Refuse a reply that does not start at this offset of a file of this size, such as a proxy's own page."""
+    if sent := _CONTENT_RANGE.match(reply.headers.get("Content-Range", "")):
+        start = int(sent["start"])
+        total = sent["total"] or ""
+    else:  # it is the whole file
+        start = 0
+        total = reply.headers.get("Content-Length", "")
+    if start != offset:
+        raise StorageError(f"The server of {name} ignores byte ranges. Download the model first.")
+    if total.isdecimal() and int(total) != size:
+        raise StorageError(
+            f"The server of {name} sends a file of {total} bytes, where the Hub lists {size}. "
+            "Check HF_ENDPOINT and the proxy."
+        )
+
+
 def _fill(buffer: memoryview, reply: requests.Response) -> int:
     """Read a reply into the buffer. Returns how many bytes there were."""
     done = 0
@@ -298,6 +316,8 @@ def _fill(buffer: memoryview, reply: requests.Response) -> int:
 def _chosen_token(option: object) -> str | None:
     from huggingface_hub import get_token
 
+    if str(option).lower() == "false":  # as in huggingface_hub, this keeps the user's own token from being sent
+        return None
     if option and isinstance(option, str):
         return checked_secret(option, "The storage option token")
     try:

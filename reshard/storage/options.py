@@ -40,6 +40,11 @@ def require_known(given: Iterable[str], known: Iterable[str], url: str, aliases:
         raise InputError(f"{url.partition('://')[0]}:// has no option {name!r}. {remedy}")
 
 
+def wrong_kind(name: str, wanted: str) -> InputError:
+    """The refusal of an option's value. It does not quote the value, which may be a secret."""
+    return InputError(f"The storage option {name} must be {wanted}.")
+
+
 def nearest_option(name: str, known: Iterable[str], least: float) -> str | None:
     """The known name that is most like this one. Of dotted names, the last parts are compared."""
     by_last_part = {option.rpartition(".")[2]: option for option in known}

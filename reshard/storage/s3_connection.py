@@ -10,8 +10,9 @@ from botocore.config import Config
 from botocore.exceptions import IncompleteReadError
 from botocore.loaders import create_loader
 
+from reshard.errors import InputError
 from reshard.storage import s3_sockets
-from reshard.storage.options import require_known
+from reshard.storage.options import require_known, wrong_kind
 from reshard.storage.redaction import remember
 from reshard.storage.retry import RETRY_OPTIONS
 
@@ -39,7 +40,9 @@ _IDLE = {
     *("connector_args", "http_session_cls", "warm_up_loader_caches"),
 }
 
-_OTHERS = ("anon", "requester_pays", "region_name", "verify", "session", "s3_additional_kwargs", "equal_parts")
+_SWITCHES = ("anon", "requester_pays", "equal_parts", "use_ssl")
+_OBJECTS = ("client_kwargs", "config_kwargs", "s3_additional_kwargs")
+_OTHERS = (*_SWITCHES, *_OBJECTS, "region_name", "verify", "session")
 _ALIASES = {argument: option for option, argument in KEYS.items()} | {
     "access_key": "key",
     "secret_key": "secret",
@@ -49,16 +52,34 @@ _ALIASES = {argument: option for option, argument in KEYS.items()} | {
 
 
 def require_s3_options(options: Mapping[str, Any], url: str) -> None:
-    """Refuse a name that neither reshard nor botocore takes."""
+    """Refuse a name that neither reshard nor botocore takes, and a value of the wrong kind."""
     nested = {
         "client_kwargs": set(inspect.signature(botocore.session.Session.create_client).parameters) - {"self"},
         "config_kwargs": {*Config.OPTION_DEFAULTS, *_IDLE},
     }
     of_session = inspect.signature(botocore.session.Session).parameters
-    require_known(options, {*NAMES, *_OTHERS, *RETRY_OPTIONS, *nested, *of_session, *_IDLE}, url, _ALIASES)
+    require_known(options, {*NAMES, *_OTHERS, *RETRY_OPTIONS, *of_session, *_IDLE}, url, _ALIASES)
+    given = {name: value for name, value in options.items() if value is not None}
+    _require_kinds(given)
     for outer, known in nested.items():
-        if isinstance(options.get(outer), Mapping):
-            require_known([f"{outer}.{name}" for name in options[outer]], [f"{outer}.{name}" for name in known], url)
+        if outer in given:
+            require_known([f"{outer}.{name}" for name in given[outer]], [f"{outer}.{name}" for name in known], url)
+
+
+def _require_kinds(options: Mapping[str, Any]) -> None:
+    for name, value in options.items():
+        if name in _SWITCHES and value not in (True, False):  # any text, such as "no", would count as true
+            raise wrong_kind(name, "true or false")
+        if name in _OBJECTS and not isinstance(value, Mapping):
+            raise _not_an_object(name)
+        if name == "session" and not isinstance(value, botocore.session.Session):
+            raise wrong_kind(name, "a botocore session, which only Python can give")
+    if not isinstance(options.get("config_kwargs", {}).get("s3", {}), Mapping):
+        raise _not_an_object("config_kwargs.s3")
+
+
+def _not_an_object(name: str) -> InputError:
+    return wrong_kind(name, f"a JSON object, or be given by its parts, as in {name}.NAME=VALUE")
 
 
 class Connection:

@@ -18,6 +18,9 @@ _KEY_VARIABLES = {"key": "AWS_ACCESS_KEY_ID", "secret": "AWS_SECRET_ACCESS_KEY",
 def with_environment(options: Mapping[str, Any]) -> dict[str, Any]:
     """Fold in fsspec's settings, the AWS_* variables and the profile in AWS's config file, in that order of rank."""
     options = merged(parse(conf.get("s3", {}) | conf.get("s3a", {})), options)
+    for name in ("client_kwargs", "config_kwargs"):
+        if options.get(name) is None:  # which is s3fs's default
+            options.pop(name, None)
     given = {*options, *options.get("client_kwargs", ())}
     profile = _profile(options)
     implied = dict[str, Any]()

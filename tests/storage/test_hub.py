@@ -236,3 +236,25 @@ def test_what_is_no_model_is_refused_by_name(kind, hub):
     with pytest.raises(InputError, match="reads only its models"):
         opened(hub, f"hf://{kind}/org/name")
     assert hub.requests == []
+
+
+@pytest.mark.parametrize("token", [False, "false"])
+def test_no_token_is_sent_when_the_option_is_false(token, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_hunter22")
+    assert opened(hub, token=token).get("config.json") == b"{}"
+    assert {headers.get("Authorization") for _, headers in hub.requests} == {None}
+
+
+@pytest.mark.parametrize("has_range", [True, False])
+def test_a_reply_that_is_another_file_is_not_taken_for_its_start(has_range, hub):
+    store = opened(hub)
+    hub.commits[hub.first] = FILES | {"sub/extra.txt": b"<html>Sign in to use this network</html>"}
+    if not has_range:
+        hub.faults = [200]
+    with pytest.raises(StorageError, match="sends a file of 40 bytes, where the Hub lists 5"):
+        store.get("sub/extra.txt")
+
+
+def test_a_whole_file_is_taken_for_a_range_from_its_start(hub):
+    hub.faults = [200]
+    assert opened(hub).read("model.safetensors", 0, 3) == bytes([0, 1, 2])

@@ -76,3 +76,33 @@ def test_a_misspelt_option_names_the_nearest(url, name, nearest):
     with pytest.raises(InputError, match=rf"no option '{name}'\. The nearest is {nearest}\.$") as refusal:
         open_store(url, {name: "hunter22"})
     assert "hunter22" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("url", "name", "value", "wanted"),
+    [
+        ("s3://b", "requester_pays", "no", "true or false"),
+        ("s3://b", "anon", "off", "true or false"),
+        ("s3://b", "equal_parts", "no", "true or false"),
+        ("s3://b", "client_kwargs", "hunter22", "a JSON object"),
+        ("s3://b", "config_kwargs", "5", "a JSON object"),
+        ("s3://b", "config_kwargs.s3", "path", "a JSON object"),
+        ("s3://b", "s3_additional_kwargs", "hunter22", "a JSON object"),
+        ("s3://b", "session", "hunter22", "a botocore session"),
+        ("hf://org/model", "endpoint", "8080", "a URL"),
+    ],
+)
+def test_an_option_of_the_wrong_kind_is_refused(url, name, value, wanted):
+    with pytest.raises(InputError, match=f"option {name} must be {wanted}") as refusal:
+        open_store(url, {name: value})
+    assert "hunter22" not in str(refusal.value)
+
+
+def test_a_switch_may_be_one_or_zero():
+    assert open_store("s3://b", {"equal_parts": "1"}).equal_parts
+    assert not open_store("s3://b", {"equal_parts": "0"}).equal_parts
+
+
+def test_none_stands_for_an_option_that_is_not_given():
+    defaults = dict.fromkeys(("client_kwargs", "config_kwargs", "session", "anon"))
+    assert open_store("s3://b", defaults).url == "s3://b"
