@@ -106,8 +106,11 @@ def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> 
     if not isinstance(storage, Storage) or len(shape) != len(strides):
         raise ValueError("not a tensor")
     dtype = storage.dtype
-    if len(rest) > 2:  # _rebuild_tensor_v3 names the type, after requires_grad and the hooks
-        dtype = torch_dtype(rest[2]) or qualname(rest[2]) or storage.dtype
+    extras = rest[2:]  # after requires_grad and the hooks: the type in _rebuild_tensor_v3, and then any flags
+    if extras:
+        dtype = torch_dtype(extras[0]) or qualname(extras[0]) or storage.dtype
+        if fields(extras[-1]).get("neg"):  # its bytes are not its values, so it gets a type that nothing reads
+            dtype = f"negated view of {dtype}"
     (offset,) = whole_numbers([offset])
     return Tensor(storage.key, dtype, offset, whole_numbers(shape), whole_numbers(strides))
 

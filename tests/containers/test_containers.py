@@ -191,3 +191,11 @@ def test_damage_gives_a_result_or_one_of_our_errors(mixtral, name, edits):
             assert reshard.verify(source, source, workers=1).bytes["tensors"] == 41
     finally:
         path.write_bytes(original)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn])
+def test_a_view_that_torch_negates_as_it_loads_is_refused(tmp_path, dtype):
+    torch.save({"a": torch._neg_view(torch.ones(4, dtype=dtype))}, tmp_path / "a.pt")
+    assert torch.load(tmp_path / "a.pt")["a"].is_neg()
+    with pytest.raises(InputError, match="negated view"):
+        ours(tmp_path / "a.pt")
