@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from reshard.cli.output import failures
-from reshard.containers import torchzip, unpickle
+from reshard.containers import pickle_opcodes, torchzip, unpickle
 from reshard.containers.documents import json_object, yaml_document
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
@@ -84,10 +84,10 @@ def test_a_zips_directory(tmp_path):
 def test_a_large_pickle_does_not_buy_time_for_a_value_that_doubles(monkeypatch):
     padding = b"B" + struct.pack("<I", 1 << 20) + bytes(1 << 20) + b"0"
     walked = []
-    monkeypatch.setattr(unpickle, "len", lambda value: walked.append(1) or len(value), raising=False)
+    monkeypatch.setattr(pickle_opcodes, "len", lambda value: walked.append(1) or len(value), raising=False)
     with pytest.raises(InputError, match="repeats more than 16 values"):
         unpickle.loads(b"\x80\x04" + padding + b"N\x85q\x00" + b"h\x00\x86q\x00" * 200 + b".", "a")
-    assert len(walked) < 1000
+    assert 0 < len(walked) < 1000
 
 
 @pytest.mark.parametrize(

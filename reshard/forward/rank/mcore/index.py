@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.checkpoint import filesystem, metadata
 
-from reshard.containers import dcp, unpickle
+from reshard.containers import dcp
 from reshard.containers.blob import Blob
+from reshard.containers.pickle_opcodes import interpret
 from reshard.dtypes import DTYPES
 from reshard.errors import InputError
 from reshard.gc import gc_paused
@@ -40,7 +41,7 @@ class TorchIndex:
         self._store = store
         self._files = files
         with gc_paused():
-            self.metadata = unpickle.interpret(bytes(store.read(dcp.INDEX, 0, *files[dcp.INDEX])), _TorchRecords())
+            self.metadata = interpret(bytes(store.read(dcp.INDEX, 0, *files[dcp.INDEX])), _TorchRecords())
         self.tensors: dict[str, StoredTensor] = {}
         self.objects: set[str] = set()
         for key, entry in self.metadata.state_dict_metadata.items():
