@@ -6,6 +6,7 @@ import numpy as np
 
 from reshard.containers import torchzip
 from reshard.containers.blob import Blob, opaque_error
+from reshard.containers.items import locate_item
 from reshard.dtypes import BITS, SIZE, Values
 from reshard.storage import Reader
 
@@ -17,7 +18,7 @@ def locate(store: Reader, blob: Blob) -> Blob:
     if not blob.item:
         return blob
     head = store.read(blob.path, blob.offset, min(blob.length, torchzip.ITEM_HEAD), blob.version)
-    return torchzip.locate_item(blob, head, store.name(blob.path))
+    return locate_item(blob, head, store.name(blob.path))
 
 
 def read_elements(store: Reader, blob: Blob, start: int = 0, stop: int | None = None) -> Values:

@@ -1,13 +1,11 @@
 """Read and write torch.save's format: an uncompressed zip with a pickle and one record for each storage."""
 
 import array
-import functools
 import hashlib
 import io
 import itertools
 import json
 import operator
-import re
 import struct
 import zipfile
 import zlib
@@ -35,10 +33,6 @@ TAIL_READ = 1 << 16  # from a bucket, where it saves round trips
 LEAST_TAIL = 256  # holds a Git LFS pointer or the end records, and is shorter than any archive's directory
 MAX_INDEX = 1 << 28  # for the directory and for the pickle
 ITEM_HEAD = 4096  # holds the header of any single-tensor archive
-_FIRST_STORAGE = re.compile(  # the local header of the record data/0
-    rb"PK\x03\x04.{4}(?P<compression>..).{16}(?P<name_size>..)(?P<extra_size>..)[^/]{1,255}/data/0(?=FB|\x01\x00|$)",
-    re.DOTALL,
-)
 
 
 class ZipRecord(NamedTuple):
@@ -59,7 +53,7 @@ class Archive(NamedTuple):
         record = self.records.get(f"data/{tensor.key}")
         if record is None:
             raise InputError(f"{self.name} lacks the storage {tensor.key!r}. Copy it again.")
-        return _view(tensor, record, Blob(self.path, 0, 0, "", (), version=self.version), self.name)
+        return view(tensor, record, self.path, self.version, self.name)
 
 
 class _File(io.RawIOBase):
@@ -135,7 +129,7 @@ def read_raw(store: Reader, path: str, info: FileInfo, start: int = 0) -> RawArc
             f"{name} is cut short, or is not a plain torch.save file ({error}). Copy it again, or save it again "
             "with torch 1.6 or later."
         ) from error
-    _check_crc(pickled, crc, name)
+    check_crc(pickled, crc, name)
     if start:
         records = {key: ZipRecord(start + offset, size) for key, (offset, size) in records.items()}
     return RawArchive(pickled, records)
@@ -199,64 +193,14 @@ def _payload_start(file: _File, header: int) -> int:
     return int(header + LOCAL.size + name_size + extra_size)
 
 
-def _check_crc(pickled: bytes | bytearray, crc: int, name: str) -> None:
+def check_crc(pickled: bytes | bytearray, crc: int, name: str) -> None:
     """One flipped bit in a pickle can give a tensor another's storage, and torch.load does not look."""
     if crc and zlib.crc32(pickled) != crc:
         raise InputError(f"{name} holds a damaged pickle: it fails the zip's CRC. Copy the file again.")
 
 
-class ItemLocator:
-    """Locates the items of one store. Those of one shape begin with the same bytes, which are parsed once."""
-
-    def __init__(self, store: Reader) -> None:
-        self._store = store
-        # By an item's length, type and shape: its bytes before the elements, and the blob that they gave.
-        self._known: dict[object, tuple[bytes, Blob]] = {}
-
-    def locate(self, item: Blob, head: memoryview) -> Blob:
-        path, offset, length, dtype, shape, _, _, version = item
-        known = self._known.get((length, dtype, shape))
-        if known and head[: len(known[0])].tobytes() == known[0]:
-            before, like = known
-            return new(Blob, (path, offset + len(before), *like[2:-1], version))  # the rest lies between those
-        located = locate_item(item, head, self._store.name(path))
-        if located.offset - offset <= len(head):
-            self._known[length, dtype, shape] = (head[: located.offset - offset].tobytes(), located)
-        return located
-
-
-def locate_item(item: Blob, head: bytes | bytearray | memoryview, name: str) -> Blob:
-    """Where the elements of a single-tensor archive are, from its first bytes."""
-    header = _FIRST_STORAGE.search(head)
-    if not header or head[:4] != b"PK\x03\x04" or header["compression"] != b"\0\0":
-        raise InputError(f"{name} has a damaged or compressed chunk at byte {item.offset}. Copy it again.")
-    name_size = int.from_bytes(header["name_size"], "little")
-    extra_size = int.from_bytes(header["extra_size"], "little")
-    payload = header.start() + LOCAL.size + name_size + extra_size
-    tensor = _item_pickle(bytes(head[: header.start()]), name)
-    fits = isinstance(tensor, unpickle.Tensor) and tensor.dtype == item.dtype
-    if not fits or [n for n in tensor.shape if n != 1] != [n for n in item.shape if n != 1]:
-        raise InputError(f"The chunk at byte {item.offset} of {name} is not what the index says. Copy both again.")
-    return _view(tensor, ZipRecord(item.offset + payload, item.length - payload), item, name)
-
-
-@functools.lru_cache(256)  # chunks of one shape have the same
-def _item_pickle(head: bytes, name: str) -> Any:
-    """The value of an archive's first record. The directory is not at hand, but the record has its own CRC."""
-    _, _, flags, _, _, _, crc, _, size, name_size, extra_size = LOCAL.unpack_from(head.ljust(LOCAL.size))
-    body = head[LOCAL.size + name_size + extra_size :]
-    if flags & HAS_DESCRIPTOR:
-        # A shape could spell the signature, but not with the pickle's last opcode before it as well.
-        descriptor = re.search(rb"(?<=\.)PK\x07\x08(.{4})", body, re.DOTALL)
-        if not descriptor:
-            raise InputError(f"{name} holds a damaged pickle: it does not end in its CRC. Copy the file again.")
-        size = descriptor.start()
-        crc = int.from_bytes(descriptor[1], "little")
-    _check_crc(body[:size], crc, name)
-    return unpickle.loads(body, name)
-
-
-def _view(tensor: unpickle.Tensor, record: ZipRecord, like: Blob, name: str) -> Blob:
+def view(tensor: unpickle.Tensor, record: ZipRecord, path: str, version: str | None, name: str) -> Blob:
+    """Where a tensor's elements are, given the record of its storage."""
     if tensor.dtype not in SIZE:
         raise InputError(f"{name} holds a tensor of the type {tensor.dtype!r}. Save the model in a float type.")
     size = SIZE[tensor.dtype]
@@ -264,10 +208,10 @@ def _view(tensor: unpickle.Tensor, record: ZipRecord, like: Blob, name: str) -> 
     span = 0 if 0 in tensor.shape else 1 + sum((count - 1) * stride for count, stride, _ in axes)
     if (tensor.offset + span) * size > record.size:
         raise InputError(f"{name} holds a tensor that is larger than its storage. Copy it again.")
-    plain = all(stride == usual for count, stride, usual in axes if count > 1)
+    is_row_major = all(stride == usual for count, stride, usual in axes if count > 1)
     offset = record.offset + tensor.offset * size
-    strides = None if plain else tensor.strides
-    return Blob(like.path, offset, span * size, tensor.dtype, tensor.shape, strides, False, like.version)
+    strides = None if is_row_major else tensor.strides
+    return Blob(path, offset, span * size, tensor.dtype, tensor.shape, strides, False, version)
 
 
 class Frame(NamedTuple):

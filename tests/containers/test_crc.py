@@ -10,6 +10,7 @@ import torch
 import reshard
 from reshard.containers import torchzip
 from reshard.containers.blob import Blob
+from reshard.containers.items import ItemLocator, locate_item
 from reshard.storage import open_store
 from tests.support import golden
 
@@ -48,16 +49,16 @@ def as_file(data, folder):
 
 
 def as_chunk(data, folder):
-    return torchzip.locate_item(Blob("model.pt", 0, len(data), "fp32", (3, 3), item=True), data, "model.pt").shape
+    return locate_item(Blob("model.pt", 0, len(data), "fp32", (3, 3), item=True), data, "model.pt").shape
 
 
 def test_a_chunk_is_not_taken_for_a_sound_one_of_its_shape(tmp_path):
     data = saved(torch.ones(3, 3))
-    locator = torchzip.ItemLocator(open_store(tmp_path))
+    locator = ItemLocator(open_store(tmp_path))
     first = Blob("one", 0, len(data), "fp32", (3, 3), item=True, version="1")
     second = first._replace(path="other", offset=1000, version="2")
     for item in (first, second):
-        assert locator.locate(item, memoryview(data)) == torchzip.locate_item(item, data, item.path)
+        assert locator.locate(item, memoryview(data)) == locate_item(item, data, item.path)
     for damaged in each_flip(data):
         with pytest.raises(reshard.InputError):
             locator.locate(second, memoryview(damaged))

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from reshard.containers import torchzip
 from reshard.containers.blob import Blob
 from reshard.containers.elements import read_elements
+from reshard.containers.items import ItemLocator
 from reshard.dtypes import Values
 from reshard.kernels import NAME, NUMPY, copy
 from reshard.ops.base import Copy, Fetch, Ref
@@ -85,7 +85,7 @@ class _FetchedRanges:
         self._traffic = traffic
         self._reads = batch.reads
         self._starts = [(read.source, read.path, read.start) for read in batch.reads]
-        self._locators = {name: torchzip.ItemLocator(store) for name, store in worker.stores.items()}
+        self._locators = {name: ItemLocator(store) for name, store in worker.stores.items()}
         self._buffers = room.cut((read.start, read.size) for read in batch.reads)
         requests = []
         for read, buffer in zip(batch.reads, self._buffers, strict=True):

@@ -23,6 +23,7 @@ from torch.distributed.checkpoint import CheckpointException, FileSystemReader, 
 
 from reshard.containers import torchzip
 from reshard.containers.blob import Blob
+from reshard.containers.items import locate_item
 from reshard.containers.megatron_state import COMMON
 from reshard.dtypes import SIZE
 from reshard.errors import ReshardError
@@ -226,7 +227,7 @@ class _ChunkFile(io.RawIOBase):
         self._elements = range(0)
         self._wanted = range(0)
         if stop - start < math.prod(blob.shape):
-            located = torchzip.locate_item(blob, self._ends[0], store.name(blob.path))
+            located = locate_item(blob, self._ends[0], store.name(blob.path))
             if located.strides is None:
                 first = located.offset - blob.offset
                 self._elements = range(first, first + located.length)
