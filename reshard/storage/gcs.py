@@ -1,7 +1,5 @@
 """A folder in a Google Cloud Storage bucket, where the server joins the parts."""
 
-import base64
-import hashlib
 import json
 import uuid
 from collections.abc import Mapping, Sequence
@@ -9,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 from reshard.storage.base import FileInfo
+from reshard.storage.checksums import md5_base64
 from reshard.storage.generic import PARTS, Action, FsspecStore, StoredPart
 from reshard.storage.parallel import overlapped
 from reshard.storage.retry import CredentialsError
@@ -73,7 +72,7 @@ class GcsStore(FsspecStore):
     def _pipe(self, filesystem: Any, full: str, data: bytes | memoryview, mode: str) -> None:
         """With the hash in the request, GCS stores nothing if the bytes arrive damaged."""
         bucket, _, name = full.partition("/")
-        md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+        md5 = md5_base64(data)
         boundary = uuid.uuid4().hex
         head = (
             f"--{boundary}\r\nContent-Type: application/json\r\n\r\n{json.dumps({'name': name, 'md5Hash': md5})}\r\n"

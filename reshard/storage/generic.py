@@ -4,7 +4,6 @@ import contextlib
 import copy
 import inspect
 import posixpath
-import re
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
@@ -15,17 +14,14 @@ from zlib_ng import zlib_ng
 
 from reshard.errors import InputError, ReshardError, StorageError, memory_explained
 from reshard.storage.base import FileInfo, Writer
+from reshard.storage.generic_errors import network_error, summary
 from reshard.storage.options import nearest_option, parse, require_known
 from reshard.storage.parallel import overlapped
 from reshard.storage.redaction import redact, remember
 from reshard.storage.retry import (
     RETRY_OPTIONS,
     RetryPolicy,
-    ThrottledError,
     TransientError,
-    certificate_error,
-    is_retryable,
-    is_throttle,
 )
 
 T = TypeVar("T")
@@ -34,12 +30,6 @@ PARTS = ".reshard-parts"
 BLOCK = 16 << 20  # fsspec returns bytes, so this bounds the copy that a read makes
 _VERSIONS = ("generation", "etag", "ETag", "mtime", "last_modified", "modify", "modificationTime", "created")
 _OF_EVERY_FILESYSTEM = ("use_listings_cache", "listings_expiry_time", "max_paths", "skip_instance_cache")
-_CONNECTION_ERRORS = {  # by name, since the clients are optional
-    *("ConnectionError", "TimeoutError", "ClientConnectionError", "ClientPayloadError", "IncompleteReadError"),
-    *("ServiceRequestError", "ServiceResponseError", "TransportError", "ChecksumError"),
-}
-_DAMAGED = re.compile(r"match calculated MD5|Md5Mismatch")  # GCS's words and Azure's, with status 400
-_AZURE_OVERLOADED = "OperationTimedOut"  # with status 500, from a partition that is past its limit
 
 
 class StoredPart(NamedTuple):
@@ -104,38 +94,17 @@ class FsspecStore(Writer):
             except (ReshardError, TransientError, MemoryError):
                 raise
             except Exception as error:
-                if fault := self._network_error(error, doing):
+                if fault := network_error(error, doing):
                     raise fault from None
                 if expect and isinstance(error, expect):
                     return None
-                text = self._summary(error)
+                text = summary(error)
                 raise StorageError(
                     f"Cannot {doing}: {text}. Check this side's credentials, and that the bucket exists and has room."
                 ) from None
 
         with memory_explained(f"trying to {doing}"):
             return self._retry.run(doing, attempt)
-
-    def _network_error(self, error: BaseException | None, doing: str) -> Exception | None:
-        """What to raise if the fault is not in the request. Some clients report any such fault as a missing file."""
-        while error is not None:
-            text = self._summary(error)
-            codes = (getattr(error, name, None) for name in ("status_code", "status", "code"))
-            status = next((code for code in codes if isinstance(code, int)), 0)
-            if refusal := certificate_error(doing, error, "set SSL_CERT_FILE on every node"):
-                return refusal
-            if is_throttle(status) or getattr(error, "error_code", None) == _AZURE_OVERLOADED:
-                return ThrottledError(text)
-            if is_retryable(status):
-                return TransientError(text)
-            kinds = {kind.__name__ for kind in type(error).__mro__}
-            if _CONNECTION_ERRORS & kinds or _DAMAGED.search(str(error)):
-                return TransientError(text)
-            error = error.__cause__
-        return None
-
-    def _summary(self, error: BaseException) -> str:
-        return redact(f"{type(error).__name__}: {error}").splitlines()[0].rstrip(".")
 
     def child(self, folder: str) -> Self:
         protocol, _, rest = self.url.partition("://")

@@ -9,13 +9,9 @@ import functools
 import math
 import os
 import re
-import ssl
-import threading
-import time
-from collections.abc import Callable, Iterator, Mapping
-from email.utils import mktime_tz, parsedate_tz
-from http.cookiejar import DefaultCookiePolicy
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 import requests
@@ -23,6 +19,8 @@ from urllib3.exceptions import HTTPError, NewConnectionError
 
 from reshard.errors import InputError, StorageError
 from reshard.storage.base import FileInfo, PrefixReader
+from reshard.storage.hub_http import fill, process_session, require_range, retry_after
+from reshard.storage.hub_links import Link, links_for, signed_link
 from reshard.storage.locations import check_name
 from reshard.storage.options import checked_secret, parse, require_known, wrong_kind
 from reshard.storage.redaction import redact, remember
@@ -35,10 +33,7 @@ from reshard.storage.retry import (
     is_retryable,
 )
 
-SLICE = 1 << 18  # urllib3 reads into bytes of its own, which stay in the CPU's cache at this size
-RENEW_AFTER = 0.8  # of a link's life. The rest allows for clocks that differ
 _URL = re.compile(r"hf://(?P<model>[\w.-]+/[\w.-]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?(/(?P<folder>.*))?")
-_CONTENT_RANGE = re.compile(r"bytes (?P<start>\d+)-\d*(/(?P<total>\d+))?")
 _NO_MODELS = {"buckets": "a storage bucket", "datasets": "a dataset", "spaces": "a Space"}  # in an owner's place
 
 
@@ -53,7 +48,7 @@ class HubStore(PrefixReader):
             raise InputError(f"{url} names {kind} on the Hub, and reshard reads only its models. Download it first.")
         self._configure(url, parse(options))
         self._model = parts["model"]
-        self._links = _links_for(self._token)
+        self._links = links_for(self._token)
         revision = quote(unquote(parts["revision"] or "main"), safe="")
         try:
             self._commit = str(next(self._pages(url, f"revision/{revision}"))["sha"])
@@ -129,8 +124,8 @@ class HubStore(PrefixReader):
                         host = urlsplit(link.url).hostname
                         raise TransientError(f"HTTP {reply.status_code} from {host} for the Hub's link")
                     self._check(doing, reply)
-                    _require_range(reply, self.name(path), offset, size)
-                    done = _fill(buffer, reply)
+                    require_range(reply, self.name(path), offset, size)
+                    done = fill(buffer, reply)
             except _UnreachableError:  # the Hub may know another host
                 self._links.forget(url, link)
                 raise
@@ -141,27 +136,25 @@ class HubStore(PrefixReader):
             self._retry.run(doing, attempt)
 
     def close(self) -> None:
-        _session(os.getpid()).close()
+        process_session().close()
 
     def get(self, path: str) -> bytes | None:
-        check_name(self.url, path)
-        info = self._files.get(self._prefix + path)
-        return None if info is None else bytes(self.read(path, 0, info.size))
+        return self.first_bytes(path, sys.maxsize)
 
     def first_bytes(self, path: str, size: int) -> bytes | None:
         check_name(self.url, path)
         info = self._files.get(self._prefix + path)
         return None if info is None else bytes(self.read(path, 0, min(info.size, size)))
 
-    def _resolve(self, doing: str, url: str) -> "_Link":
+    def _resolve(self, doing: str, url: str) -> Link:
         """Follow a file's redirects. It sends no Range: the Hub would sign the link for that range alone."""
         for _ in range(requests.models.DEFAULT_REDIRECT_LIMIT):
             reply = self._ask(doing, "HEAD", url, allow_redirects=False)
             if not reply.is_redirect:
-                return _Link(url, math.inf)
+                return Link(url, math.inf)
             url = urljoin(url, reply.headers["Location"])
             if not self._is_hub(url) and "/resolve/" not in urlsplit(url).path:  # a mirror may pass us on to the Hub
-                return _Link(url, time.time() + RENEW_AFTER * _expires_in(url, reply.headers.get("Date", "")))
+                return signed_link(url, reply.headers.get("Date", ""))
         raise _redirect_loop(doing)
 
     def _ask(self, doing: str, method: str, url: str, **options: Any) -> requests.Response:
@@ -172,7 +165,7 @@ class HubStore(PrefixReader):
     @contextlib.contextmanager
     def _request(self, doing: str, method: str, url: str, **options: Any) -> Iterator[requests.Response]:
         """One attempt. requests drops the token when a redirect leaves the Hub."""
-        session = _session(os.getpid())
+        session = process_session()
         timeout = self._retry.stall_timeout
         try:
             with session.request(method, url, auth=self._authorised, timeout=timeout, **options) as reply:
@@ -200,7 +193,7 @@ class HubStore(PrefixReader):
         if reply.status_code == 429:
             remedy = "Lower --workers, or set HF_TOKEN to" if self._token else "Set HF_TOKEN to"
             raise ThrottledError(
-                "HTTP 429, the Hub's rate limit", f"{remedy} a token with a higher limit", _retry_after(reply.headers)
+                "HTTP 429, the Hub's rate limit", f"{remedy} a token with a higher limit", retry_after(reply.headers)
             )
         if reply.status_code == 503:
             raise ThrottledError("HTTP 503")
@@ -224,93 +217,7 @@ class HubStore(PrefixReader):
 
 
 class _UnreachableError(TransientError):
-    pass
-
-
-class _Link(NamedTuple):
-    url: str
-    renew_at: float  # by the wall clock, since it travels to other machines
-
-
-class _Links:
-    """Signed links by /resolve/ URL. The Hub limits resolves, so a process shares these, as do its workers."""
-
-    def __init__(self, token: str | None) -> None:
-        self._token = token
-        self._known: dict[str, _Link] = {}
-        self._resolving: dict[str, threading.Lock] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        fresh = {url: link for url, link in self._known.copy().items() if link.renew_at > time.time()}
-        return _links_for, (self._token,), fresh
-
-    def __setstate__(self, links: Mapping[str, _Link]) -> None:
-        for url, link in links.items():
-            self._known[url] = max(self._known.get(url, link), link, key=lambda known: known.renew_at)
-
-    def get(self, url: str, resolve: Callable[[], _Link]) -> _Link:
-        with self._resolving.setdefault(url, threading.Lock()):
-            if url not in self._known or self._known[url].renew_at <= time.time():
-                self._known[url] = resolve()
-            return self._known[url]
-
-    def forget(self, url: str, link: _Link) -> None:
-        with self._resolving[url]:
-            if self._known.get(url) is link:  # otherwise another thread has renewed it
-                del self._known[url]
-
-
-@functools.cache
-def _links_for(token: str | None) -> _Links:
-    return _Links(token)
-
-
-class _SystemCas(requests.adapters.HTTPAdapter):
-    """requests alone would trust certifi's CAs, and neither the system's nor SSL_CERT_FILE's."""
-
-    def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
-        paths = ssl.get_default_verify_paths()
-        super().cert_verify(conn, url, paths.cafile or verify, cert)
-        conn.ca_cert_dir = paths.capath
-
-
-@functools.cache
-def _session(pid: int) -> requests.Session:
-    """One for each process: a forked child must not share sockets."""
-    session = requests.Session()
-    session.headers.update({"User-Agent": "reshard", "Accept-Encoding": "identity"})
-    session.cookies.set_policy(DefaultCookiePolicy(allowed_domains=[]))  # threads and tokens share the session
-    for scheme in ("http://", "https://"):
-        session.mount(scheme, _SystemCas(pool_maxsize=64))
-    return session
-
-
-def _require_range(reply: requests.Response, name: str, offset: int, size: int) -> None:
-    """Refuse a reply that does not start at this offset of a file of this size, such as a proxy's own page."""
-    if sent := _CONTENT_RANGE.match(reply.headers.get("Content-Range", "")):
-        start = int(sent["start"])
-        total = sent["total"] or ""
-    else:  # it is the whole file
-        start = 0
-        total = reply.headers.get("Content-Length", "")
-    if start != offset:
-        raise StorageError(f"The server of {name} ignores byte ranges. Download the model first.")
-    if total.isdecimal() and int(total) != size:
-        raise StorageError(
-            f"The server of {name} sends a file of {total} bytes, where the Hub lists {size}. "
-            "Check HF_ENDPOINT and the proxy."
-        )
-
-
-def _fill(buffer: memoryview, reply: requests.Response) -> int:
-    """Read a reply into the buffer. Returns how many bytes there were."""
-    done = 0
-    while done < len(buffer):
-        count = reply.raw.readinto(buffer[done : done + SLICE])
-        if not count:
-            break
-        done += count
-    return done
+    """No connection could be made to the host."""
 
 
 def _chosen_token(option: object) -> str | None:
@@ -325,23 +232,6 @@ def _chosen_token(option: object) -> str | None:
     except Exception as error:  # an OIDC exchange has failed, in any of its client's ways
         raise StorageError(f"Cannot get a token for the Hub: {redact(str(error)).rstrip('.')}.") from None
     return token and checked_secret(token, "HF_TOKEN, or the token of `hf auth login`,")
-
-
-def _expires_in(url: str, date: str) -> float:
-    """Seconds for which a link is good, by the clock of the server that signed it."""
-    expires = re.search(r"[?&]Expires=(\d+)", url)
-    if not expires:
-        return math.inf
-    server_time = parsedate_tz(date)
-    now = mktime_tz(server_time) if server_time else time.time()
-    return int(expires[1]) - now
-
-
-def _retry_after(headers: Mapping[str, str]) -> float | None:
-    """Seconds until a rate limit's window ends. `RateLimit: "resolvers";r=0;t=55` has 0 requests and 55 s left."""
-    waits = re.findall(r"\br *= *0 *; *t *= *(\d+)", headers.get("RateLimit", ""))
-    waits = waits or re.findall(r"^\d+$", headers.get("Retry-After", ""))
-    return max(map(float, waits)) + 1 if waits else None  # it is rounded down
 
 
 def _redirect_loop(doing: str) -> StorageError:

@@ -7,24 +7,20 @@ import os
 import re
 import secrets
 import tempfile
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 from reshard.errors import InputError, StorageError
-from reshard.storage import direct
+from reshard.storage import direct, disk
 from reshard.storage.base import FileInfo, Writer
 from reshard.storage.mounts import BucketMount, bucket_mount, unnamed_bucket_mount
 from reshard.storage.retry import RetryPolicy, TransientError
 
 P = ParamSpec("P")
 T = TypeVar("T")
-MAX_FOLDER_DEPTH = 100
 _DRAFT = re.compile(r"(?P<path>.+)\.(?P<upload>[0-9a-f]{12})\.reshard-draft")
 _NOTE = "user.reshard"  # an extended attribute
-# A shared disk gives these when a handle goes stale, a client is evicted or a server restarts.
-_PASSING = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ESHUTDOWN)
 
 
 class DiskFileInfo(FileInfo):
@@ -99,7 +95,7 @@ class LocalStore(Writer):
     def _walk(self) -> Iterator[tuple[str, FileInfo]]:
         if os.path.isfile(self.url):
             raise InputError(f"{self.url} is a file. Give the folder of the checkpoint.")
-        for folder, names in _folders_below(self.url):
+        for folder, names in disk.folders_below(self.url):
             for name in names:
                 with contextlib.suppress(FileNotFoundError):  # a dangling link counts as a missing file
                     status = os.stat(f"{folder}/{name}")
@@ -108,10 +104,10 @@ class LocalStore(Writer):
     @_retried
     def read_into(self, path: str, offset: int, buffer: memoryview, version: str | None = None) -> None:
         gone = None if version is None else self.changed
-        with self._explaining("read", path, gone), _opened(self.name(path), os.O_RDONLY) as file:
+        with self._explaining("read", path, gone), disk.opened(self.name(path), os.O_RDONLY) as file:
             if self.side == "target":
                 done = direct.uncached(os.preadv, file, buffer, offset)
-                _uncache(file, offset, done)
+                disk.uncache(file, offset, done)
             else:
                 done = direct.read_once(file, buffer, offset)
             if version is not None and _version(os.fstat(file)) != version:
@@ -173,13 +169,13 @@ class LocalStore(Writer):
         draft = self.name(_draft(path, secrets.token_hex(6)))
         try:
             with self._explaining("write", path):
-                _make_folder(os.path.dirname(draft))
-                with _opened(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
-                    _write(file, memoryview(data), 0)
+                disk.make_folder(os.path.dirname(draft))
+                with disk.opened(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
+                    disk.write(file, memoryview(data), 0)
                     os.fsync(file)
-                    _uncache(file, 0, len(data))
+                    disk.uncache(file, 0, len(data))
                 yield draft
-                _sync_folder(os.path.dirname(draft))
+                disk.sync_folder(os.path.dirname(draft))
         finally:
             with contextlib.suppress(OSError):
                 os.unlink(draft)
@@ -201,27 +197,27 @@ class LocalStore(Writer):
         upload = secrets.token_hex(6)
         draft = self.name(_draft(path, upload))
         with self._explaining("write", path):
-            _make_folder(os.path.dirname(draft))
-            with _opened(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
+            disk.make_folder(os.path.dirname(draft))
+            with disk.opened(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
                 os.ftruncate(file, size)
-            _sync_folder(os.path.dirname(draft))
+            disk.sync_folder(os.path.dirname(draft))
         return upload
 
     @_retried
     def write_part(self, path: str, upload: str, number: int, offset: int, data: memoryview) -> str:
         with (
             self._explaining("write", path, self.upload_gone),
-            _opened(self.name(_draft(path, upload)), os.O_WRONLY) as file,
+            disk.opened(self.name(_draft(path, upload)), os.O_WRONLY) as file,
         ):
-            _write(file, data, offset)
+            disk.write(file, data, offset)
             getattr(os, "fdatasync", os.fsync)(file)
-            _uncache(file, offset, len(data))
+            disk.uncache(file, offset, len(data))
             return str(os.fstat(file).st_ino)
 
     @_retried
     def finish(self, path: str, upload: str, tags: Sequence[str]) -> None:
         with self._explaining("write", path, self.upload_gone):
-            _replace_once(self.name(_draft(path, upload)), self.name(path), tags)
+            disk.replace_once(self.name(_draft(path, upload)), self.name(path), tags)
 
     def abort(self, path: str, upload: str) -> None:
         self.delete(_draft(path, upload))
@@ -254,8 +250,8 @@ class LocalStore(Writer):
     @_retried
     def _move(self, path: str, new_path: str, inode: str) -> None:
         with self._explaining("write", new_path):
-            _make_folder(os.path.dirname(self.name(new_path)))
-            _replace_once(self.name(path), self.name(new_path), [inode])
+            disk.make_folder(os.path.dirname(self.name(new_path)))
+            disk.replace_once(self.name(path), self.name(new_path), [inode])
 
     def annotate(self, path: str, note: str) -> None:
         if hasattr(os, "setxattr"):
@@ -279,7 +275,7 @@ class LocalStore(Writer):
         except OSError as error:
             if if_missing and isinstance(error, FileNotFoundError):
                 raise if_missing(path) from error
-            if error.errno in _PASSING:
+            if error.errno in disk.PASSING:
                 fault = f"{error.strerror}, on trying to {verb} {path or 'it'}"
                 raise TransientError(fault, "Check the disk, or its server") from error
             remedy = "Check the path and its permissions"
@@ -299,81 +295,5 @@ def _draft(path: str, upload: str) -> str:
     return draft
 
 
-@contextlib.contextmanager
-def _opened(name: str, flags: int) -> Iterator[int]:
-    file = os.open(name, flags, 0o666)
-    try:
-        yield file
-    finally:
-        os.close(file)
-
-
-def _folders_below(root: str) -> Iterator[tuple[str, list[str]]]:
-    """Each folder once, with the names of its files.
-
-    Links are followed last, so that a folder is listed under its own name and not under that of a link to it.
-    """
-    seen = set()
-    tops = deque([root])
-    while tops:
-        links = []
-        for folder, subfolders, names in os.walk(tops.popleft(), onerror=_raise_if_passing):
-            if folder.count("/", len(root)) > MAX_FOLDER_DEPTH:
-                raise InputError(f"{root} has folders past the limit of {MAX_FOLDER_DEPTH} deep. Move them out.")
-            real = os.path.realpath(folder)
-            if real in seen:
-                subfolders.clear()
-                continue
-            seen.add(real)
-            links += [f"{folder}/{name}" for name in subfolders if os.path.islink(f"{folder}/{name}")]
-            yield folder, names
-        tops.extend(sorted(links))
-
-
-def _raise_if_passing(error: OSError) -> None:
-    """A folder that is absent or closed to us is left out of a listing. One that failed for a moment must not be."""
-    if error.errno in _PASSING:
-        raise error
-
-
-def _replace_once(name: str, new_name: str, inodes: Sequence[str]) -> None:
-    """Rename a file for good, unless an earlier attempt has done so. It has one of these inodes."""
-    try:
-        os.replace(name, new_name)
-    except FileNotFoundError:
-        if str(os.stat(new_name).st_ino) not in inodes:
-            raise
-    _sync_folder(os.path.dirname(new_name))
-
-
-def _make_folder(name: str) -> None:
-    if not os.path.isdir(name):
-        _make_folder(os.path.dirname(name))
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(name)
-        _sync_folder(os.path.dirname(name))
-
-
-def _sync_folder(name: str) -> None:
-    """A new name survives a power cut only once its folder is synced. Some filesystems cannot, and need not."""
-    try:
-        with _opened(name, os.O_RDONLY) as folder:
-            os.fsync(folder)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
-            raise
-
-
-def _uncache(file: int, offset: int, size: int) -> None:
-    """Give up whatever of a target went through the cache, so that a read-back reads the disk itself."""
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(file, offset, size, os.POSIX_FADV_DONTNEED)
-
-
 def _version(status: os.stat_result) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}"
-
-
-def _write(file: int, data: memoryview, offset: int) -> None:
-    if direct.uncached(os.pwritev, file, data, offset) < len(data):
-        raise OSError(errno.ENOSPC, "the disk takes no more")

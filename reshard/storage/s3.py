@@ -1,14 +1,12 @@
 """A folder in an S3 bucket, or in a store that speaks S3."""
 
 import base64
-import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from zlib_ng import zlib_ng
-
 from reshard.errors import InputError, StorageError
 from reshard.storage.base import FileInfo, PrefixReader, UploadGoneError, Writer
+from reshard.storage.checksums import crc32_base64, md5_base64, md5_hex
 from reshard.storage.options import parse
 from reshard.storage.retry import RetryPolicy
 from reshard.storage.s3_attempt import Reply
@@ -157,10 +155,10 @@ class S3Store(PrefixReader, Writer):
         return self._client.checks_writes
 
     def choose_checksum(self, probe: str) -> None:
-        right = {"Body": b"probe", "ChecksumCRC32": _crc(b"probe")}
-        if self._refuses(probe, right | {"ChecksumCRC32": _crc(b"other")}):
+        right = {"Body": b"probe", "ChecksumCRC32": crc32_base64(b"probe")}
+        if self._refuses(probe, right | {"ChecksumCRC32": crc32_base64(b"other")}):
             return
-        self._client.sends_md5 = self._refuses(probe, right | {"ContentMD5": _md5(b"other")})
+        self._client.sends_md5 = self._refuses(probe, right | {"ContentMD5": md5_base64(b"other")})
         self._client.checks_writes = self._client.sends_md5
         self.delete(probe)
 
@@ -220,8 +218,9 @@ class S3Store(PrefixReader, Writer):
             head = self._call("read", "head_object", path, ChecksumMode="ENABLED")
             etags, crcs = zip(*(tag.split(" ") for tag in tags), strict=True)
             if whole := head.get("ChecksumCRC32"):
-                return bool(whole.partition("-")[0] == _crc(b"".join(map(base64.b64decode, crcs))))
-            joined = hashlib.md5(bytes.fromhex("".join(etags)), usedforsecurity=False).hexdigest()
+                stored, _, _ = whole.partition("-")  # the CRC of the parts' CRCs, and then their number
+                return bool(stored == crc32_base64(b"".join(map(base64.b64decode, crcs))))
+            joined = md5_hex(bytes.fromhex("".join(etags)))
         except (RefusedError, ValueError):
             return False
         return bool(head["ETag"].strip('"') == f"{joined}-{len(tags)}")
@@ -259,7 +258,7 @@ class S3Store(PrefixReader, Writer):
 
     def holds_part(self, path: str, upload: str, size: int, offset: int, tag: str, data: memoryview) -> bool:
         """An open upload cannot be read, but the store checked this CRC when it took the part."""
-        return tag.partition(" ")[2] == _crc(data)
+        return tag.partition(" ")[2] == crc32_base64(data)
 
     def _call(self, verb: str, method: str, path: str, **fields: Any) -> Reply:
         doing = f"{verb} the {self.side} {self.name(path)}"
@@ -267,15 +266,7 @@ class S3Store(PrefixReader, Writer):
 
     def _checked(self, data: bytes | memoryview) -> dict[str, Any]:
         """The fields of a body and its checksums."""
-        fields = {"Body": memoryview(data).cast("B") if len(data) else b"", "ChecksumCRC32": _crc(data)}
+        fields = {"Body": memoryview(data).cast("B") if len(data) else b"", "ChecksumCRC32": crc32_base64(data)}
         if self._client.sends_md5:
-            fields["ContentMD5"] = _md5(data)
+            fields["ContentMD5"] = md5_base64(data)
         return fields
-
-
-def _md5(data: bytes | memoryview) -> str:
-    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
-
-
-def _crc(data: bytes | memoryview) -> str:
-    return base64.b64encode(zlib_ng.crc32(data).to_bytes(4, "big")).decode()

@@ -7,11 +7,11 @@ A request that is cut off may still be carried out later, if the store has all o
 - a delete or a join is waited for. A late delete could remove what another process has written since.
 """
 
-import hashlib
 import statistics
 import threading
 from collections import defaultdict, deque
 
+from reshard.storage.checksums import md5_hex
 from reshard.storage.retry import RetryPolicy, TransientError
 from reshard.storage.s3_attempt import Attempt, Reply, S3Request
 from reshard.storage.s3_connection import Connection
@@ -154,5 +154,5 @@ def _is_final(request: S3Request, reply: Reply) -> bool:
     """Whether the reply stays true if an overtaken attempt lands after it. With KMS, each write has its own ETag."""
     if "IfNoneMatch" in request.fields:
         return True
-    md5 = hashlib.md5(request.fields["Body"], usedforsecurity=False).hexdigest()
+    md5 = md5_hex(request.fields["Body"])
     return bool(reply["ETag"].strip('"') == md5)

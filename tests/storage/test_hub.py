@@ -30,7 +30,7 @@ def clock(hub, monkeypatch):
     """The time for the Hub and its client. A pause moves it on."""
     clock = SimpleNamespace(now=1_800_000_000.0)
     hub.clock = clock.time = lambda: clock.now
-    monkeypatch.setattr("reshard.storage.hub.time", clock)
+    monkeypatch.setattr("reshard.storage.hub_links.time", clock)
     monkeypatch.setattr("reshard.storage.retry.RetryPolicy._pause", lambda _, t: setattr(clock, "now", clock.now + t))
     return clock
 
