@@ -17,7 +17,8 @@ from reshard.run.mover.worker import Setup, Task
 from reshard_actors import cluster, scout, sizing
 from reshard_actors.failures import cannot_start, cause_of, is_loss, is_node_leaving, last_line
 from reshard_actors.logs import GATHER_SECONDS, NodeEvents, WarningBursts
-from reshard_actors.supervisor import MAX_FAILED_STARTS, STOP_SECONDS, Checked, NodeReport, Quota, Supervisor
+from reshard_actors.messages import Checked, NodeReport, Quota
+from reshard_actors.supervisor import MAX_FAILED_STARTS, STOP_SECONDS, Supervisor
 
 SURVEY_SECONDS = 1.0
 LAG_SECONDS = 0.5  # Ray's count of free resources trails the truth by a few tenths of a second

@@ -1,12 +1,12 @@
 """Which nodes the ranks of a forward check are planned for, and what each rank asks of Ray."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from reshard.errors import InputError
 from reshard.forward.group import RANK_BYTES, RANKS_PER_CORE
 from reshard_actors.cluster import Node
+from reshard_actors.sizing import cpu_share
 
 Bundle = dict[str, float]
 MOST_SHARING = 2 * RANKS_PER_CORE  # both sides of a check may have that many
@@ -54,7 +54,7 @@ def fitting(nodes: Sequence[Node], size: int) -> Bundle | None:
         return {"GPU": 1, "memory": RANK_BYTES} if size <= _room(nodes, "gpus", 1) else None
     for sharing in range(1, MOST_SHARING + 1):
         if size <= _room(nodes, "cpus", sharing):
-            return {"CPU": math.floor(1000 / sharing) / 1000, "memory": RANK_BYTES}
+            return {"CPU": cpu_share(sharing), "memory": RANK_BYTES}
     return None
 
 

@@ -17,7 +17,7 @@ from reshard.run.executor import Backlog, Executor, Series
 from reshard.run.mover.worker import Setup, Task
 from reshard_actors import cluster
 from reshard_actors.fleet import LAG_SECONDS, Fleet, Member
-from reshard_actors.supervisor import Item, NodeReport, Order, as_ranges, pack
+from reshard_actors.messages import Item, NodeReport, Order, as_ranges, pack
 
 T = TypeVar("T")
 MAX_DEATHS = 5  # of the movers that held one task; more than bad luck explains

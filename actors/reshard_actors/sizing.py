@@ -64,7 +64,7 @@ def size(state: ClusterState, memory: int, workers: int | None) -> MoverRequest:
         )
     for nodes in (free, usable):
         for sharing in range(1, MOST_ON_A_CPU + 1):
-            cpus = math.floor(1000 / sharing) / 1000
+            cpus = cpu_share(sharing)
             if _room(nodes, memory, cpus) >= workers:
                 return MoverRequest(workers, cpus, avoided)
     raise InputError(
@@ -103,6 +103,11 @@ def has_room(state: ClusterState, request: MoverRequest, memory: int) -> bool:
     """Whether a mover can start without waiting for anybody."""
     free = [_free_part(node, state, 0) for node in state.nodes if not node.reserved and node.id not in request.avoided]
     return bool(request.on_caller or _room(free, memory, request.cpus))
+
+
+def cpu_share(sharing: int) -> float:
+    """What each of this many actors asks for, to share one CPU. It is rounded down, so that they all fit."""
+    return math.floor(1000 / sharing) / 1000
 
 
 def _on_growing(
