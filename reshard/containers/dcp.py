@@ -179,6 +179,8 @@ def _storage(index: Index, memo: _IndexMemo) -> Iterator[bytes]:
 
 
 def _properties(dtype: str) -> Instance:
-    strided = Call(Global("torch.serialization", "_get_layout"), ("torch.strided",))
     contiguous = Call(Global(_METADATA, "_MEM_FORMAT_ENCODING"), (0,))
-    return Instance(Global(_METADATA, "TensorProperties"), (pickler.dtype(dtype), strided, False, contiguous, False))
+    requires_grad = False
+    pin_memory = False
+    state = pickler.dtype(dtype), pickler.STRIDED, requires_grad, contiguous, pin_memory
+    return Instance(Global(_METADATA, "TensorProperties"), state)

@@ -20,7 +20,7 @@ from reshard.storage.parallel import for_each
 class TensorSpec(NamedTuple):
     dtype: str
     shape: Shape
-    axes: tuple[int | None, ...] | None  # which one each of the mesh's cuts. None for a plain tensor, and a replica
+    axes: tuple[int | None, ...] | None  # by mesh axis, the axis that it cuts, if any. None for a plain tensor
 
 
 class RankArrays(NamedTuple):
@@ -81,7 +81,9 @@ def read_ranks(
     sharded = next((number for number, cut in enumerate(axes.values()) if cut), None)
     if sharded is None:
         return RankArrays(arrays, spare, axes, (), None)
-    return RankArrays(arrays, spare, axes, _mesh(tuple(rank[sharded][0] for rank in ranks)) or (), devices[0])
+    first_dtensor = [rank[sharded] for rank in ranks]
+    coordinates = tuple(coordinate for coordinate, _ in first_dtensor)
+    return RankArrays(arrays, spare, axes, _mesh(coordinates) or (), devices[0])
 
 
 def _device(dtensor: Any) -> str | None:
@@ -127,7 +129,8 @@ def _axis(key: str, placement: Any, axes: int, file: str) -> int | None:
         )
     if kind == "Replicate":
         return None
-    return range(axes).index(range(axes)[fields(placement)["dim"]])  # it may count from the end, or be no number
+    dim: int = fields(placement)["dim"]
+    return range(axes)[dim]  # this counts a negative one from the end, and raises for anything that is no axis
 
 
 def _joined(key: str, spec: TensorSpec, shards: list[_Shard], paths: Sequence[str], store: Reader) -> Sharded:

@@ -14,7 +14,7 @@ _TENSOR = "torch.distributed.tensor"
 _DTENSOR = Global(_TENSOR, "DTensor")
 _PLACEMENTS = f"{_TENSOR}.placement_types"
 _SPEC = f"{_TENSOR}._dtensor_spec"
-_STRIDED = Shared(Call(Global("torch.serialization", "_get_layout"), ("torch.strided",)))
+_STRIDED = Shared(pickler.STRIDED)
 _CPU = Shared(Call(Global("torch", "device"), ("cpu",)))
 # The type of the accelerator that the loading torch was built for, or "cpu".
 _OWN_DEVICE = Shared(Call(Global("builtins", "str"), (Call(Global("torch._C", "_get_accelerator"), ()),)))
@@ -84,9 +84,8 @@ def _device_mesh(mesh: Mesh) -> WithState:
     names: tuple[str, ...]
     fields: dict[str, Any]
     if mesh.is_hybrid:  # its groups' names depend on what else the job has made, so the load makes its own
-        made = Call(
-            constructor, (device, [ranks[first : first + mesh.fsdp_size] for first in ranks[:: mesh.fsdp_size]])
-        )
+        replicas = [ranks[first : first + mesh.fsdp_size] for first in ranks[:: mesh.fsdp_size]]
+        made = Call(constructor, (device, replicas))
         names = ("ddp", "fsdp")
         fields = {"_coordinate_on_dim": [_REPLICA, _SHARD]}
     else:

@@ -52,6 +52,9 @@ class Shared:
         self.value = value
 
 
+STRIDED = Call(Global("torch.serialization", "_get_layout"), ("torch.strided",))  # the layout of a dense tensor
+
+
 def dtype(name: str) -> Global:
     return Global("torch", DTYPES[name].torch)
 

@@ -64,7 +64,8 @@ class Sevenths(ScaleRule):
 
     def scales(self, largest: Values, whole: F32) -> tuple[Values, Values]:
         exact = np.maximum(largest / F32(7), F32(1e-10))
-        return _stored(exact, self.dtype)[0], exact
+        bits, _ = _stored(exact, self.dtype)
+        return bits, exact
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,10 @@ class PowerAbove(ScaleRule):
 
     def scales(self, largest: Values, whole: F32) -> tuple[Values, Values]:
         bits = (largest / F32(self.top)).view(np.uint32)
-        exponents = _but((bits + np.uint32(0x7FFFFF)) >> 23, 0, where=bits <= 1 << 22)
-        return _powers(_but(exponents, self.if_zero, where=largest == 0), largest, self.dtype)
+        exponents = (bits + np.uint32(0x7FFFFF)) >> 23  # any bit of the mantissa carries into the exponent
+        exponents = _overwritten(exponents, 0, where=bits <= 1 << 22)  # 2**-127, the least scale, is subnormal
+        exponents = _overwritten(exponents, self.if_zero, where=largest == 0)
+        return _powers(exponents, largest, self.dtype)
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,7 @@ class TimesOverall(TwoLevelRule):
     def scales(self, largest: Values, whole: F32) -> tuple[Values, Values]:
         overall = self.overall(whole)
         exact = np.maximum(largest / (6 * overall), F32(2**-9))
-        codes = _e4m3(_but(exact, 1, where=largest == 0))
+        codes = _e4m3(_overwritten(exact, 1, where=largest == 0))
         return codes, e4m3_values(codes) * overall
 
 
@@ -122,8 +125,8 @@ class OverOverall(TwoLevelRule):
         return codes, e4m3_values(codes) / overall
 
 
-def _but(values: Values, other: int, where: Values) -> Values:
-    """In place. For exceptions that are rare, this is several times as fast as np.where."""
+def _overwritten(values: Values, other: int, where: Values) -> Values:
+    """The same array, with some values replaced. Where those are rare, this is several times as fast as np.where."""
     np.copyto(values, other, where=where)
     return values
 
@@ -145,9 +148,14 @@ def _in_bf16(values: Values) -> Values:
 
 
 def _powers(exponents: Values, largest: Values, dtype: str) -> tuple[Values, Values]:
-    values = np.maximum(exponents.astype(np.uint32, copy=False) << 23, np.uint32(1 << 22)).view(F32)
-    bits = _stored(values, dtype)[0] if dtype in kernels.TYPES else exponents.astype(np.uint8)
-    return bits, _but(values.copy(), 1, where=largest == 0)  # dividing by a subnormal is slow
+    """The stored scales and the divisors, for these exponents of E8M0."""
+    shifted = exponents.astype(np.uint32, copy=False) << 23
+    values = np.maximum(shifted, np.uint32(1 << 22)).view(F32)  # the byte 0 is 2**-127, and not zero
+    if dtype in kernels.TYPES:
+        bits, _ = _stored(values, dtype)
+    else:
+        bits = exponents.astype(np.uint8)
+    return bits, _overwritten(values.copy(), 1, where=largest == 0)  # dividing by a subnormal is slow
 
 
 def _e4m3(values: Values) -> Values:
