@@ -16,7 +16,7 @@ from reshard.digest import Tally, tally
 from reshard.dtypes import BITS, SIZE, Pattern, Values
 from reshard.errors import InputError
 from reshard.ops.base import Op
-from reshard.pieces import Piece
+from reshard.pieces import PADDING, Piece
 from reshard.planner import measures, reads, scans
 from reshard.planner.budget import Lanes
 from reshard.planner.plan import Plan
@@ -47,7 +47,14 @@ class _Cutting(NamedTuple):
 
     cut: Cutout
     window: Window  # which holds the cut's
-    pieces: list[Piece]
+    pieces: list[Piece]  # of tensors
+    padding: list[Piece]
+
+    @classmethod
+    def of(cls, cut: Cutout) -> "_Cutting":
+        window, pieces = cut_out(cut.array, cut.window)
+        of_tensors = [piece for piece in pieces if piece.tensor != PADDING]
+        return cls(cut, window, of_tensors, [piece for piece in pieces if piece.tensor == PADDING])
 
     @property
     def size(self) -> int:
@@ -163,7 +170,7 @@ class Supplier:
         group: list[_Cutting] = []
         size = 0
         for cut in cuts:
-            cutting = _Cutting(cut, *cut_out(cut.array, cut.window))
+            cutting = _Cutting.of(cut)
             if group and size + cutting.size > self._plan.budget.reads and not self._are_siblings(group[-1], cutting):
                 yield group
                 group = []
@@ -191,6 +198,8 @@ class Supplier:
         for cutting in cuttings:
             flat = np.empty(math.prod(shape_of(cutting.window)), BITS[cutting.cut.array.dtype])
             outputs.append((cutting, flat))
+            for piece in cutting.padding:
+                piece.view(flat)[...] = 0
             for piece in cutting.pieces:
                 op = ops[piece.tensor]
                 destination = _Destination(flat, piece, self._vetting.pattern(piece.tensor, op))
