@@ -23,7 +23,7 @@ KINDS = {kind.model_type: kind for kind in (*BUILT_IN, *MULTIMODAL.values())}
 # They have no spelling for quantised experts.
 KEEP_PLAIN = {"granitemoe": ["experts"], "gemma4": ["experts"], "muse_spark": ["experts"]}
 # Other cuts drop the first layer, which moves every pattern. These families refuse that.
-CUTS = {"beam": [0], "qwen3_vl": [0, 1, 3], "qwen3_vl_moe": [0, 1, 3]}
+CUTS = {"beam": [0], "kimi_k3": [0, 1, 2], "qwen3_vl": [0, 1, 3], "qwen3_vl_moe": [0, 1, 3]}
 # SGLang builds Llama 4's tower only if an index of shards names it, as at any real size.
 ALWAYS = {"llama4": {"max_shard_size": "2MB"}}
 # Bridge's saves of these have widths that an engine refuses.

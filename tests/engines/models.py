@@ -6,7 +6,7 @@ from pathlib import Path
 from reshard.config import ModelConfig
 from reshard.dtypes import DTYPES
 from reshard.engines import SGLANG, VLLM
-from tests.engines import twins, wide_twins
+from tests.engines import kimi_k3_twin, twins, wide_twins
 from tests.support import tiny_vision, weights
 
 CLASSIFIER = "_classifier"  # after a family's name
@@ -77,6 +77,8 @@ def save(folder: Path, row: str) -> Path:
         return twins.save(folder, row)
     if row == "kimi_k2":
         return weights.edit_config(wide_twins.save(folder, "deepseek_v3"), model_type=row)
+    if row == "kimi_k3":
+        return kimi_k3_twin.save(folder)
     if row == "internvl_chat":
         return tiny_vision.save_opengvlab(folder, wide_twins.save(folder.with_name("native"), "internvl"))
     wide_twins.save(folder, row, **CHANGES.get(row, {}))
@@ -90,6 +92,6 @@ def for_transformers(folder: Path, scratch: Path) -> Path | None:
     model_type = weights.config(folder)["model_type"]
     if model_type == "kimi_k2":
         return weights.edit_config(shutil.copytree(folder, scratch), model_type="deepseek_v3")
-    if model_type == "internvl_chat":
+    if model_type in ("internvl_chat", "kimi_k3"):
         return None
     return folder

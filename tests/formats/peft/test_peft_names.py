@@ -16,7 +16,8 @@ from tests.formats.peft.bases import save
 from tests.support import tiny, weights
 
 IDS = torch.arange(3, 23)[None]
-UNSHOWN = {"kimi_k2", "internvl_chat", "internvl_vision", "intern_vit_6b"}  # custom code, or no language model
+# These have custom code, or no language model.
+UNSHOWN = {"kimi_k2", "kimi_k3", "internvl_chat", "internvl_vision", "intern_vit_6b"}
 # Here PEFT cannot wrap an expert's parameters, or reshard refuses the way that it does.
 NO_EXPERTS = {"llama4"}
 
