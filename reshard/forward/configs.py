@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 Config = Mapping[str, Any]
@@ -22,6 +23,9 @@ class ModelType(NamedTuple):
 
     tower: TowerKind = TowerKind.NONE
     runs_as: str | None = None  # transformers' type for the same model
+    defaults: Config = MappingProxyType({})  # of its own config class, where those of `runs_as` differ
+    own_classes: tuple[str, ...] = ()  # the starts of the names of its classes that transformers has no model for
+    fused_qkv: bool = False  # on disk, one tensor holds a layer's queries, keys and values
     renamed: bool = False  # transformers renames its layers' tensors as it loads them
     opengvlab: bool = False  # its config and its tensors have the names of OpenGVLab's own code
     moonshot: bool = False  # its tower's config may have the names of Moonshot's own code
@@ -38,7 +42,22 @@ class ModelType(NamedTuple):
 
 _QWEN3_VL = ModelType(TowerKind.JOINED, takes_video=True, mrope_sections=(24, 20, 20), interleaved_mrope=True)
 _QWEN3_5 = _QWEN3_VL._replace(mrope_sections=(11, 11, 10), zero_centred=True)
+_LING_2 = ModelType(
+    runs_as="sarvam_moe",
+    defaults={
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "rope_theta": 600000.0,
+        "n_group": 8,
+        "topk_group": 4,
+        "routed_scaling_factor": 1.0,
+    },
+    fused_qkv=True,
+)
 MODEL_TYPES = {
+    "bailing_hybrid": ModelType(own_classes=("BailingMoeV2_5",)),
+    "bailing_moe": _LING_2._replace(own_classes=("BailingMoeFor", "BailingMoeModel")),
+    "bailing_moe_v2": _LING_2,
     "deepseek_v4": ModelType(renamed=True),
     "ernie4_5_moe": ModelType(renamed=True),
     "exaone_moe": ModelType(renamed=True, unlike_mtp=True),
@@ -48,6 +67,7 @@ MODEL_TYPES = {
     "gpt_oss": ModelType(fused_experts=True, clamped=True),
     "granitemoe": ModelType(fused_experts=True),
     "hy_v3": ModelType(renamed=True),
+    "inkling2": ModelType(TowerKind.IDLE, renamed=True),
     "intern_vit_6b": ModelType(TowerKind.ALONE, opengvlab=True),
     "internvl": ModelType(TowerKind.LLAVA),
     "internvl_chat": ModelType(TowerKind.LLAVA, opengvlab=True),
@@ -59,6 +79,7 @@ MODEL_TYPES = {
     "minimax_m3_vl": ModelType(TowerKind.IDLE, renamed=True),
     "muse_spark": ModelType(TowerKind.IDLE),
     "nemotron_h": ModelType(renamed=True),
+    "param2moe": ModelType(renamed=True, fused_qkv=True),
     "qwen2_5_vl": ModelType(TowerKind.JOINED, takes_video=True, mrope_sections=(16, 24, 24)),
     "qwen3_5": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5,
@@ -69,6 +90,7 @@ MODEL_TYPES = {
     "qwen3_vl_moe": _QWEN3_VL._replace(fused_experts=True, experts_by_input=True),
     "qwen4_exp": ModelType(TowerKind.IDLE, unlike_mtp=True),
     "qwen4_moe": ModelType(TowerKind.IDLE, unlike_mtp=True),
+    "sarvam_moe": ModelType(renamed=True, fused_qkv=True),
 }
 
 _LANGUAGE_PARTS = ("text_config", "llm_config")
@@ -105,6 +127,12 @@ _MOONVIT_PROJECTOR_FIELDS = {
 
 def model_type(config: Config) -> ModelType:
     return MODEL_TYPES.get(str(config.get("model_type")), ModelType())
+
+
+def own_class(config: Config) -> str | None:
+    """The model's class, if transformers would take its config for another model's."""
+    names = map(str, config.get("architectures") or ())
+    return next((name for name in names if name.startswith(model_type(config).own_classes)), None)
 
 
 def is_tower(config: Config) -> bool:
@@ -181,6 +209,8 @@ def native(config: Config) -> Config:
     """A config written for its maker's own code, restated for transformers' classes. Any other is returned as it is."""
     if model_type(config).moonshot:
         return _native_kimi(config)
+    if defaults := model_type(config).defaults:
+        return {**defaults, **config}
     if not model_type(config).opengvlab:
         return config
     if is_tower(config):

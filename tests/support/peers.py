@@ -13,6 +13,7 @@ from tests.support import golden, weights
 NAMES = sorted(path.name.removesuffix(".tar.xz") for path in (golden.ARCHIVES / "frontier").glob("*.tar.xz"))
 BRIDGE = [name for name in NAMES if name.startswith("bridge_")]
 TWINS = list({name.partition("_")[2]: name for name in reversed(NAMES)}.values())  # one of each model type
+TWINS = [name for name in TWINS if "bailing" not in name]  # transformers lacks those, so test_bailing.py has them
 # Saves with MTP layers, of the families whose saves in NAMES have none.
 WITH_MTP = ["mtp/bridge_exaone_moe", "mtp/bridge_mimo_v2_flash", "mtp/swift_qwen4_exp"]
 _AROUND_MTP = ("enorm", "hnorm", "final_layernorm")
@@ -68,7 +69,13 @@ def loader(name):
 
 def model(folder):
     """transformers' model of a Hugging Face checkpoint, in fp32."""
-    towered = "vision_config" in weights.config(folder)
+    config = weights.config(folder)
+    if config["model_type"] in ("bailing_moe", "bailing_moe_v2"):  # transformers has Ling 2 only under another name
+        same = transformers.SarvamMoEConfig(**{key: config[key] for key in config if key != "model_type"})
+        return transformers.Glm4MoeForCausalLM.from_pretrained(
+            folder, config=same, dtype=torch.float32, attn_implementation="eager"
+        )
+    towered = "vision_config" in config
     kind = transformers.AutoModelForImageTextToText if towered else transformers.AutoModelForCausalLM
     return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 

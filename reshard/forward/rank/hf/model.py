@@ -32,6 +32,10 @@ def read_config(side: Side) -> Any:
 def config_object(document: configs.Config, where: str) -> Any:
     from transformers import CONFIG_MAPPING
 
+    if own := configs.own_class(document):
+        raise InputError(
+            f"transformers has no {own}, and the forward check never runs a model's own code. Use --verify bytes."
+        )
     stated = configs.native(document)
     kind = configs.model_type(stated).runs_as or str(stated.get("model_type"))
     # AutoConfig makes this choice too: only Ministral's code has a window in some layers and not in others.

@@ -1,5 +1,6 @@
 """Stored tensors under the names and shapes of transformers' classes, where a checkpoint's own differ."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,6 +44,8 @@ def open_weights(side: Side, run: RunSpec) -> Tensors:
         weights = Edited(weights, side, run)
     if configs.model_type(side.config).opengvlab:
         return _OpenGVLab(weights)
+    if configs.model_type(side.config).fused_qkv:
+        return _QkvApart(weights, side.sizes.heads, side.sizes.kv_heads)
     if configs.model_type(side.config).experts_by_input:
         return _ExpertsByInput(weights, side.sizes.hidden, side.sizes.expert_ffn)
     return weights
@@ -107,6 +110,41 @@ class _OpenGVLab:
     def extents(self, name: str, part: TensorPart = WHOLE) -> list[Extent]:
         origin, _ = self._origins[name]
         return self._stored.extents(origin, part)
+
+
+class _QkvApart:
+    """A query_key_value as the three projections that transformers cuts from it: all of Q, then of K, then of V."""
+
+    def __init__(self, stored: Tensors, heads: int, kv_heads: int) -> None:
+        self._stored = stored
+        self.precision = stored.precision
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._origins: dict[str, tuple[str, range]] = {}
+        for name, shape in stored.shapes.items():
+            if ".query_key_value." not in name:
+                self.shapes[name] = shape
+                continue
+            size = shape[0] // (heads + 2 * kv_heads)
+            edges = (0, heads * size, (heads + kv_heads) * size, shape[0])
+            for letter, (top, end) in zip("qkv", itertools.pairwise(edges), strict=True):
+                projection = name.replace(".query_key_value.", f".{letter}_proj.")
+                self.shapes[projection] = (end - top, *shape[1:])
+                self._origins[projection] = (name, range(top, end))
+
+    def _stored_part(self, name: str, part: TensorPart) -> tuple[str, TensorPart]:
+        if name not in self._origins:
+            return name, part
+        origin, rows = self._origins[name]
+        if part.rows is not None:
+            rows = rows[part.rows.start : part.rows.stop]
+        return origin, part._replace(rows=rows)
+
+    def read(self, name: str, out: Tensor, part: TensorPart = WHOLE) -> None:
+        origin, stored_part = self._stored_part(name, part)
+        self._stored.read(origin, out, stored_part)
+
+    def extents(self, name: str, part: TensorPart = WHOLE) -> list[Extent]:
+        return self._stored.extents(*self._stored_part(name, part))
 
 
 class _ExpertsByInput:
