@@ -1,6 +1,5 @@
 """The MTP layers of MiMo, EXAONE and Qwen4. tests/formats/megatron/test_peers.py holds them to the peers' saves."""
 
-import json
 import re
 import shutil
 from unittest import mock
@@ -14,7 +13,7 @@ from reshard.families.family import NoFamilyError
 from reshard.gaps import GapError
 from tests.support import peers, weights
 
-EXAONE, MIMO, QWEN4 = peers.WITH_MTP
+EXAONE, MIMO, QWEN4, QWEN4_MOE = peers.WITH_MTP
 FULL_EXAONE = "mtp/bridge_exaone_moe_full"
 
 
@@ -163,18 +162,12 @@ def test_qwen4s_mtp_layer_is_not_written_where_swift_builds_another(layers, reas
         reshard.plan(twin(QWEN4, tmp_path), to="megatron", loader="swift", layers=layers)
 
 
-def test_qwen4_moe_has_the_same_mtp_layer_under_its_own_count(tmp_path):
-    saved = peers.unpack(QWEN4, tmp_path)
-    config = json.loads((saved / "hf/config.json").read_text().replace("qwen4_exp", "qwen4_moe"))
-    config["architectures"] = ["Qwen4MoeForConditionalGeneration"]
-    config["text_config"]["num_mtp_layers"] = config["text_config"].pop("mtp_num_hidden_layers")
-    source = weights.edit_config(saved / "hf", **config)
-    run = to_megatron(QWEN4, source, tmp_path / "run", vocab_multiple=1, **peers.layout(saved))
-    ours, theirs = peers.tensors(run), peers.tensors(saved / "torch_dist")
-    peers.assert_same_values({key: ours[key] for key in theirs}, theirs)
-
-    reshard.convert(run, tmp_path / "out", "hf", mtp="drop")
-    assert weights.config(tmp_path / "out")["text_config"]["num_mtp_layers"] == 0
+def test_a_drop_reaches_the_count_that_only_qwen4_moe_has(tmp_path):
+    source = twin(QWEN4_MOE, tmp_path)
+    assert weights.config(source)["text_config"]["num_mtp_layers"] == 1
+    reshard.convert(source, tmp_path / "out", "hf", mtp="drop")
+    text = weights.config(tmp_path / "out")["text_config"]
+    assert (text["num_mtp_layers"], text["mtp_num_hidden_layers"]) == (0, 0)
 
 
 @pytest.mark.parametrize(

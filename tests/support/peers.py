@@ -15,7 +15,7 @@ BRIDGE = [name for name in NAMES if name.startswith("bridge_")]
 TWINS = list({name.partition("_")[2]: name for name in reversed(NAMES)}.values())  # one of each model type
 TWINS = [name for name in TWINS if "bailing" not in name]  # transformers lacks those, so test_bailing.py has them
 # Saves with MTP layers, of the families whose saves in NAMES have none.
-WITH_MTP = ["mtp/bridge_exaone_moe", "mtp/bridge_mimo_v2_flash", "mtp/swift_qwen4_exp"]
+WITH_MTP = ["mtp/bridge_exaone_moe", "mtp/bridge_mimo_v2_flash", "mtp/swift_qwen4_exp", "mtp/swift_qwen4_moe"]
 _AROUND_MTP = ("enorm", "hnorm", "final_layernorm")
 # The differences that a conversion must accept: from a twin to Megatron, and from a peer's save to Hugging Face.
 TO_MEGATRON = {
