@@ -1,4 +1,4 @@
-"""Megatron's mp_rank files, read as data.
+"""A rank's weights from Megatron's mp_rank files.
 
 At the saved layout each rank reads the one file that Megatron would open for it. At any other, a weight is put
 together from the files that hold it, and cut again. The TP ranks' copies of a weight are compared. Those of other
@@ -6,61 +6,23 @@ EP ranks are left to the bytes check, since each holds all the dense weights.
 """
 
 import itertools
-import math
-import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from megatron.core import parallel_state as mpu
 
-from reshard.containers import torchzip, unpickle
-from reshard.containers.blob import Blob
-from reshard.errors import InputError, some
+from reshard.errors import some
 from reshard.forward import configs
-from reshard.forward.arguments import PATTERN, UNTIED, table_rows
-from reshard.forward.modules import FINAL_NORM, HEAD, TABLE
+from reshard.forward.modules import TABLE
 from reshard.forward.rank.ahead import Extent, extents_of
-from reshard.forward.rank.mcore import hybrid
-from reshard.forward.rank.mcore.model import placement
-from reshard.forward.rank.mcore.source import Complain, Source, WantedWeight, in_any_release, spellings
-from reshard.forward.rank.tensors import Tensor, are_equal, box_extents, list_files, precision_of, read_box, read_whole
+from reshard.forward.rank.mcore.rank_files import MpRankFiles, Seat
+from reshard.forward.rank.mcore.rank_shards import ShardFinder, StoredCopy
+from reshard.forward.rank.mcore.source import Complain, Source, WantedWeight, in_any_release
+from reshard.forward.rank.tensors import Tensor, are_equal, box_extents, precision_of, read_box, read_whole
 from reshard.forward.records import RankSurvey
 from reshard.forward.request import Side
-from reshard.layout import Layout, expand
-from reshard.storage.parallel import for_each
-
-
-class Seat(NamedTuple):
-    """A saved rank's place in its pipeline stage."""
-
-    tp: int
-    ep: int
-    etp: int
-
-
-class StoredCopy(NamedTuple):
-    """What one file holds of one weight."""
-
-    label: str  # the file and the name there
-    blob: Blob
-    expert: int | None = None  # its index, where one array holds all of a rank's experts
-    transposed: bool = False
-    is_read: bool = True
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        shape = self.blob.shape if self.expert is None else self.blob.shape[1:]
-        return shape[::-1] if self.transposed else shape
-
-
-class _ShardLookup(NamedTuple):
-    """A file that should hold a shard of a weight, and the names to try there."""
-
-    shard: int
-    path: str
-    names: list[str]
-    is_read: bool = True
+from reshard.layout import Layout
 
 
 class RankSource(Source):
@@ -70,17 +32,15 @@ class RankSource(Source):
         self._args = side.megatron_args
         self._saved = side.layout
         self._layout = layout
-        self._files = list_files(side.store)
-        self._opened: dict[str, dict[str, Blob | None]] = dict(beside._opened) if isinstance(beside, RankSource) else {}
-        self._shards: dict[str, list[list[StoredCopy]]] = {}  # by weight: its shards in order, each with its copies
-        self._as_saved = layout == self._saved and not self._moves_layers()
-        self._seats = [_this_seat()] if self._as_saved else _seats_to_read(self._saved, layout)
-        self._places = {} if configs.is_tower(side.config) else placement(side)
         self._prefix = configs.language_prefix(side.config)
+        self._files: MpRankFiles = MpRankFiles(side, beside._files if isinstance(beside, RankSource) else None)
+        self._finder = ShardFinder(side, layout, self._files)
+        self._as_saved = self._finder.as_saved
+        self._shards: dict[str, list[list[StoredCopy]]] = {}  # by weight: its shards in order, each with its copies
         if not self._as_saved:
-            paths = {self._path(seat, pp) for seat in self._seats for pp in range(self._saved.pp)}
-            for_each(side.store, self._open, paths)
-        self._first = self._open(self._path(Seat(0, 0, 0), 0))
+            stages = range(self._saved.pp)
+            self._files.open_all({self._files.path(seat, pp) for seat in self._finder.seats for pp in stages})
+        self._first = self._files.entries(self._files.path(Seat(0, 0, 0), 0))
         self.precision = precision_of((blob.dtype, blob.shape) for blob in self._first.values() if blob)
 
     def suits_engine(self) -> bool:
@@ -89,7 +49,7 @@ class RankSource(Source):
     def survey(self, chunks: list[Any], wanted: list[WantedWeight], survey: RankSurvey) -> None:
         renamed = False
         for weight in wanted:
-            shards = self._find_shards(weight, survey)
+            shards = self._finder.shards(weight, survey)
             self._shards[str(weight)] = [[copy for copy in copies if copy.is_read] for copies in shards]
             endings = tuple(f"/{self._prefix}{name}" for name in in_any_release(weight.name))
             for copy in itertools.chain(*shards):
@@ -163,36 +123,9 @@ class RankSource(Source):
             filled = rows.stop
         out[filled:].zero_()  # the running layout pads the vocabulary further
 
-    def _moves_layers(self) -> bool:
-        """Whether the check runs some layer of a hybrid model on another stage than the one that saved it."""
-        if not self._args.get(PATTERN):
-            return False
-        return hybrid.counts(self._args, self._saved) != hybrid.run_counts(self._args, self._saved)
-
-    def _find_shards(self, weight: WantedWeight, survey: RankSurvey) -> list[list[StoredCopy]]:
-        """Every copy of each of a weight's shards. One that is missing or misshapen goes into the survey."""
-        copies: dict[int, list[StoredCopy]] = {}
-        shapes = self._stored_shapes(weight)
-        lookups = self._lookups(weight)
-        if weight.name == TABLE and survey.shape.mtp_layers:
-            lookups += self._mtp_copies()
-        for shard, path, names, is_read in lookups:
-            copy = self._find(path, names, weight)
-            if copy is None:
-                fault = f"{path} lacks {names[0]!r}." if path in self._files else f"{path} is missing."
-                survey.add_problem(fault, weight.layer, weight.expert)
-                continue
-            copies.setdefault(shard, []).append(copy._replace(is_read=is_read))
-            if copy.shape not in shapes:
-                fault = f"{copy.label!r} has the shape {list(copy.shape)}, not {list(shapes[0])}."
-                survey.add_problem(fault, weight.layer, weight.expert)
-        return [copies[shard] for shard in sorted(copies)]
-
     def _needed_labels(self, runs_mtp: bool) -> set[str]:
         """The tensors of the files opened so far that some rank must ask for."""
-        labels = set()
-        for path, entries in self._opened.items():
-            labels |= {f"{path}:{name}" for name, blob in entries.items() if blob and not name.endswith("_extra_state")}
+        labels = self._files.labels()
         if not runs_mtp:
             labels = {label for label in labels if f"/{self._prefix}mtp." not in label}
         if self._args.get("mtp_num_layers") and not runs_mtp:  # their stage has a copy of the embedding
@@ -245,100 +178,7 @@ class RankSource(Source):
 
     def _is_whole(self, weight: WantedWeight, copy: StoredCopy) -> bool:
         """Whether a weight that only the local spec cuts is stored as Transformer Engine keeps it."""
-        return bool(weight.sharding.duplicated_rows) and copy.shape == self._stored_shapes(weight)[-1]
-
-    def _stored_shapes(self, weight: WantedWeight) -> list[tuple[int, ...]]:
-        """The shapes that a file may hold for this weight."""
-        shape = list(weight.empty.shape)
-        axis = weight.sharding.axis
-        if axis is None:
-            return [tuple(shape)]
-        if weight.sharding.duplicated_rows:
-            rows = weight.sharding.duplicated_rows(self._args)
-            return [(rows // self._saved.tp, *shape[1:]), (rows, *shape[1:])]
-        saved_ways = weight.ways(self._saved)
-        shape[axis] = shape[axis] * weight.ways(self._layout) // saved_ways
-        if weight.name in (TABLE, HEAD):
-            shape[0] = math.ceil(table_rows(self._args) / saved_ways)
-        return [tuple(shape)]
-
-    def _lookups(self, weight: WantedWeight) -> list[_ShardLookup]:
-        """Where to look for each shard of a weight, and for each copy of that."""
-        path = weight.path
-        if weight.position is None:
-            vpp, pp = divmod(self._outer_stage(weight.name), self._saved.pp)
-        else:
-            pp, vpp, number = self._places[weight.position]
-            path = re.sub(r"\d+", str(number), path, count=1)
-        prefix = self._chunk(vpp) + path
-        if weight.expert is None:
-            names = spellings(prefix + weight.leaf)
-            return self._dense_lookups(pp, names) + self._tied_copies(weight)
-        ep, index = divmod(weight.expert, self._args["num_experts"] // self._saved.ep)
-        names = spellings(f"{prefix}local_experts.{index}.{weight.leaf}") + spellings(f"{prefix}{weight.leaf}{index}")
-        return [_ShardLookup(seat.etp, self._path(seat, pp), names) for seat in self._seats if seat.ep == ep]
-
-    def _outer_stage(self, name: str) -> int:
-        """The saved stage of a weight outside the decoder's layers, counted over all virtual stages."""
-        saved = self._saved
-        if name.startswith("embedding."):
-            return 0
-        if name.startswith("mtp.") and saved.pipeline_layout and "m" in saved.pipeline_layout:
-            return next(index for index, stage in enumerate(expand(saved.pipeline_layout)) if "m" in stage)
-        if self._args.get("mtp_num_layers") and name.startswith(FINAL_NORM.removesuffix("weight")):
-            last_layer = self._places[self._args["num_layers"] - 1]  # the norm then follows it
-            return last_layer.vpp * saved.pp + last_layer.pp
-        return saved.vpp * saved.pp - 1
-
-    def _tied_copies(self, weight: WantedWeight) -> list[_ShardLookup]:
-        """With tied embeddings, a saved pipeline has a second copy, which a run without a pipeline must still see."""
-        if weight.name != TABLE or self._args[UNTIED] or self._layout.pp > 1 or self._saved.pp == 1:
-            return []
-        names = [self._chunk(self._saved.vpp - 1) + name for name in (HEAD, TABLE)]
-        return self._dense_lookups(self._saved.pp - 1, names)
-
-    def _mtp_copies(self) -> list[_ShardLookup]:
-        """The MTP layers of a later stage look their tokens up in a copy of the embedding."""
-        stage = self._outer_stage("mtp.")
-        vpp, pp = divmod(stage, self._saved.pp)
-        return self._dense_lookups(pp, [self._chunk(vpp) + TABLE]) if stage else []
-
-    def _dense_lookups(self, pp: int, names: list[str]) -> list[_ShardLookup]:
-        """Every file of a stage has a shard of a dense weight. Those of the first TP ranks make it whole."""
-        return [
-            _ShardLookup(seat.tp, self._path(seat, pp), names, is_read=number < self._saved.tp)
-            for number, seat in enumerate(self._seats)
-        ]
-
-    def _find(self, path: str, names: list[str], weight: WantedWeight) -> StoredCopy | None:
-        entries = self._open(path)
-        if weight.name == HEAD and not self._args[UNTIED]:
-            names = [*names, names[0].replace(HEAD, TABLE)]
-        for name in names:
-            if blob := entries.get(name):
-                return StoredCopy(f"{path}:{name}", blob)
-        if weight.expert is None:
-            return None
-        return self._find_in_stack(path, names[-1])
-
-    def _find_in_stack(self, path: str, grouped_name: str) -> StoredCopy | None:
-        """An expert's weight in an array that holds those of all the rank's experts."""
-        match = re.fullmatch(r"(.+\.)linear_fc(\d)\.weight(\d+)", grouped_name)
-        if match is None:
-            return None
-        prefix, linear, index = match.groups()
-        entries = self._open(path)
-        experts = self._args["num_experts"] // self._saved.ep
-        name = f"{prefix}linear_fc{linear}.weight"
-        if blob := entries.get(name):
-            return StoredCopy(f"{path}:{name}", blob, int(index)) if blob.shape[0] == experts else None
-        name = f"{prefix}weight{linear}"
-        if blob := entries.get(name):  # declared as a matrix, but laid out by expert
-            hidden = self._args["hidden_size"]
-            width = math.prod(blob.shape) // (experts * hidden)
-            shape = (experts, hidden, width) if linear == "1" else (experts, width, hidden)
-            return StoredCopy(f"{path}:{name}", blob._replace(shape=shape), int(index), transposed=True)
-        return None
+        return bool(weight.sharding.duplicated_rows) and copy.shape == self._finder.stored_shapes(weight)[-1]
 
     def _check_extra_state(self, chunks: list[Any], survey: RankSurvey) -> None:
         for index, chunk in enumerate(chunks):
@@ -346,62 +186,14 @@ class RankSource(Source):
                 vpp = index
                 pp = mpu.get_pipeline_model_parallel_rank()
             else:  # the MTP layers follow the chunks
-                vpp, pp = divmod(self._outer_stage("mtp."), self._saved.pp)
-            path = self._path(self._seats[0], pp)
-            names = [self._chunk(vpp) + name for name in chunk.state_dict() if name.endswith("_extra_state")]
-            lacking = [name for name in names if self._open(path).keys().isdisjoint(in_any_release(name))]
+                vpp, pp = divmod(self._finder.outer_stage("mtp."), self._saved.pp)
+            path = self._files.path(self._finder.seats[0], pp)
+            entries = self._files.entries(path)
+            names = [self._finder.chunk(vpp) + name for name in chunk.state_dict() if name.endswith("_extra_state")]
+            lacking = [name for name in names if entries.keys().isdisjoint(in_any_release(name))]
             if lacking and path in self._files:
-                survey.add_problem(f"{path} lacks {some(lacking)}.")
-
-    def _chunk(self, vpp: int) -> str:
-        """What comes before the names of a virtual stage's weights, in a file's entries."""
-        chunk = f"model{vpp}" if self._saved.vpp > 1 else "model"
-        return f"{chunk}/{self._prefix}"
-
-    def _path(self, seat: Seat, pp: int) -> str:
-        folder = f"mp_rank_{seat.tp:02d}"
-        if self._saved.pp > 1:
-            folder += f"_{pp:03d}"
-        if self._saved.ep > 1:
-            folder += f"_{seat.ep:03d}"
-        return f"{folder}/model_optim_rng.pt"
-
-    def _open(self, path: str) -> dict[str, Blob | None]:
-        """A file's entries by 'chunk/name'. What is not a tensor is None, and a missing file has no entries."""
-        if path not in self._opened:
-            self._opened[path] = self._read_entries(path) if path in self._files else {}
-        return self._opened[path]
-
-    def _read_entries(self, path: str) -> dict[str, Blob | None]:
-        archive = torchzip.read_archive(self._side.store, path, self._files[path])
-        entries = {}
-        for chunk, state in unpickle.fields(archive.value).items():
-            if re.fullmatch(r"model\d*", str(chunk)):
-                for name, value in unpickle.fields(state).items():
-                    entries[f"{chunk}/{name}"] = archive.blob(value) if isinstance(value, unpickle.Tensor) else None
-        if any(name.endswith("/language_model") for name in entries):
-            raise InputError(
-                f"{self._side.store.name(path)} holds a model from before megatron-core, which megatron-core "
-                "cannot run. Convert it, and check the result against the Hugging Face original."
-            )
-        return entries
+                survey.add_problem(self._files.lack(path, some(lacking)))
 
 
 def _unequal(one: StoredCopy, other: StoredCopy) -> str:
     return f"{one.label!r} and {other.label!r} are copies of one weight, but they differ."
-
-
-def _this_seat() -> Seat:
-    return Seat(
-        mpu.get_tensor_model_parallel_rank(),
-        mpu.get_expert_model_parallel_rank(),
-        mpu.get_expert_tensor_parallel_rank(),
-    )
-
-
-def _seats_to_read(saved: Layout, running: Layout) -> list[Seat]:
-    """The first TP ranks, for the dense weights, and those that saved this rank's experts. Others read the rest."""
-    ep = mpu.get_expert_model_parallel_rank()
-    saved_eps = range(ep * saved.ep // running.ep, math.ceil((ep + 1) * saved.ep / running.ep))
-    seats = [Seat(rank % saved.tp, rank // saved.etp % saved.ep, rank % saved.etp) for rank in range(saved.stage_ranks)]
-    return [seat for rank, seat in enumerate(seats) if rank < saved.tp or seat.ep in saved_eps]

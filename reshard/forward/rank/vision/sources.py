@@ -9,7 +9,9 @@ from megatron.core import parallel_state as mpu
 
 from reshard.errors import some
 from reshard.forward.rank.mcore.dist import DistSource
-from reshard.forward.rank.mcore.ranks import RankSource, Seat, StoredCopy
+from reshard.forward.rank.mcore.rank_files import Seat
+from reshard.forward.rank.mcore.rank_shards import StoredCopy
+from reshard.forward.rank.mcore.ranks import RankSource
 from reshard.forward.rank.mcore.source import Complain, Source, WantedWeight
 from reshard.forward.rank.tensors import Tensor
 from reshard.forward.records import RankSurvey
@@ -43,7 +45,7 @@ class RankTowerSource(RankSource):
 
     def survey(self, chunks: list[Any], wanted: list[WantedWeight], survey: RankSurvey) -> None:
         for chunk in chunks:  # a later stage has none
-            for seat in self._seats:
+            for seat in self._finder.seats:
                 self._survey_file(seat, chunk, wanted, survey)
 
     def fill(self, weight: WantedWeight, out: Tensor, complain: Complain) -> None:
@@ -57,18 +59,18 @@ class RankTowerSource(RankSource):
         out.copy_(torch.cat([self._agreed(copies, complain) for copies in shards[first : first + each]], axis))
 
     def _survey_file(self, seat: Seat, tower: Any, wanted: list[WantedWeight], survey: RankSurvey) -> None:
-        path = self._path(seat, 0)
-        prefix = "model0/" if self._saved.vpp > 1 else "model/"
-        entries = self._open(path)
+        path = self._files.path(seat, 0)
+        prefix = self._files.chunk(0)
+        entries = self._files.entries(path)
         survey.unclaimed |= {f"{path}:{name}" for name, blob in entries.items() if blob and "_extra_state" not in name}
         if lacking := [prefix + name for name in tower.state_dict() if prefix + name not in entries]:
-            survey.add_problem(f"{path} lacks {some(lacking)}." if path in self._files else f"{path} is missing.")
+            survey.add_problem(self._files.lack(path, some(lacking)))
         for weight in wanted:
             if prefix + weight.name not in entries:
                 continue
             blob = entries[prefix + weight.name]
             label = f"{path}:{prefix}{weight.name}"
-            (shape,) = self._stored_shapes(weight)
+            (shape,) = self._finder.stored_shapes(weight)
             survey.claimed.add(label)
             if blob is None or blob.shape != shape:
                 survey.add_problem(f"{label!r} has the shape {list(blob.shape) if blob else None}, not {list(shape)}.")
