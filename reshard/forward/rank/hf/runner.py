@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 from reshard.forward import configs
-from reshard.forward.rank.ahead import Extents
 from reshard.forward.rank.hf import declared, guessed, loader, moe, mtp
 from reshard.forward.rank.hf import model as hf
 from reshard.forward.rank.hf.long_context import PICKS, HfProber
@@ -19,12 +18,13 @@ from reshard.forward.rank.hf.supply import HfSupply
 from reshard.forward.rank.hf.views import Renamed, open_weights
 from reshard.forward.rank.hf.weights import Tensors
 from reshard.forward.rank.hf.whole import summed_loss, whole_bytes
+from reshard.forward.rank.language import LanguageRunner
 from reshard.forward.rank.loads import WeightLoad, slabs_of
 from reshard.forward.rank.peers import Peers
-from reshard.forward.rank.runner import Embed, Head, Runner, next_embeddings, replacing
+from reshard.forward.rank.runner import Embed, Head, next_embeddings, replacing
 from reshard.forward.rank.tap import Tap, watching
 from reshard.forward.rank.tensors import Tensor, first_output
-from reshard.forward.records import EMBEDDING, Mismatch, ModelShape, RankSurvey, RunSpec, Sample, layer_of_step
+from reshard.forward.records import Mismatch, ModelShape, RankSurvey, RunSpec, Sample
 from reshard.forward.request import Side
 
 NGRAM_IDS = "ple_input_ids"  # a body that is given embeddings without these searches its whole table for them
@@ -38,7 +38,9 @@ class _LayerCall(NamedTuple):
     kwargs: dict[str, Any]
 
 
-class HfRunner(Runner):
+class HfRunner(LanguageRunner):
+    _supply: HfSupply
+
     def __init__(self, side: Side, run: RunSpec, device: Any, weights: Tensors | None = None) -> None:
         super().__init__(side, run, device)
         self._outer = hf.build_empty(side, self.dtype, run.mtp_layers)
@@ -48,7 +50,7 @@ class HfRunner(Runner):
         self._layers = body.layers
         self.rows = config.vocab_size
         self._halves = mtp.halves(config)
-        self._depth = len(body.layers) - run.mtp_layers * self._halves  # the decoder's own layers
+        self._depth = len(body.layers) - run.mtp_layers * self._halves
         self._other_epsilon = hf.set_latent_epsilon(self._model, side.latent_norm_epsilon)
         self.residual_multiplier = getattr(body.layers[0], "residual_multiplier", 1.0)
         table, norm = hf.ends(body)
@@ -133,21 +135,7 @@ class HfRunner(Runner):
             every = slabs_of(range(self.rows))
         return every[self.peers.replica :: self.peers.replicas]
 
-    def planned(self, step: int) -> Iterator[Extents]:
-        return map(self._supply.extents, self._loads(step))
-
-    def _loads(self, step: int) -> Iterator[WeightLoad]:
-        if step == EMBEDDING:
-            yield from map(self._supply.embedding, self.slabs(step))
-        elif step == self._depth:
-            yield self._supply.ends()
-            yield from map(self._supply.head, self.slabs(step))
-        elif step > EMBEDDING:
-            yield from self._layer_loads(layer_of_step(step, self._depth), self.leads(step))
-
     def _layer_loads(self, number: int, is_leader: bool) -> Iterator[WeightLoad]:
-        if is_leader and number >= self._depth:
-            yield self._supply.around_mtp(number - self._depth)
         for inner in self._inner_layers(number):
             if is_leader:
                 yield self._supply.dense(inner)

@@ -11,6 +11,7 @@ from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.transformer.enums import AttnMaskType
 
 from reshard.forward.rank.long_context import QUERIES, Prober, output_of
+from reshard.forward.rank.mcore.picks import holding_picks, sharing_core
 from reshard.forward.rank.runner import replacing
 from reshard.forward.rank.tensors import Tensor, first_output
 from reshard.forward.records import LongContext
@@ -35,9 +36,9 @@ class MegatronProber(Prober):
             for module in attention.modules():
                 if isinstance(module, RotaryEmbedding):
                     changes.enter_context(replacing(module, "forward", partial(self._far_table, module, scale)))
-                if getattr(module, "index_share", False):
-                    picks = {module.source_layer: self._picks}
-                    changes.enter_context(replacing(module, "_get_index_share_topk_holder", partial(_give, picks)))
+            core = sharing_core(attention)
+            if core is not None:
+                changes.enter_context(holding_picks(core, {core.source_layer: self._picks}))
             run = partial(layer, rows[:, None], attention_mask=self._mask, rotary_pos_emb=table)
             values, bias = output_of(attention, run)
         return values if bias is None else values + bias
@@ -79,7 +80,3 @@ def _one_head(attention: Any) -> Any:
         attention_type=attention.attention_type,
         pg_collection=attention.pg_collection,
     ).eval()
-
-
-def _give(picks: dict[int, Tensor], *args: Any, **kwargs: Any) -> dict[int, Tensor]:
-    return picks

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from reshard.forward.arguments import Args
+from reshard.forward.rank.mcore import hybrid
 from reshard.forward.rank.mcore.model import weights as weights_of
 from reshard.forward.rank.peers import Peers
 from reshard.forward.rank.runner import holding, replacing
@@ -32,6 +34,19 @@ class MegatronExpertShare(NamedTuple):
 def moe_of(layer: Any) -> Any:
     """The layer's mixture of experts, or None."""
     return next((module for module in layer.modules() if hasattr(module, "router")), None)
+
+
+def layers_with_experts(args: Args, config: Any) -> tuple[int, ...]:
+    """The layers of the whole model that have experts, as transformers numbers them."""
+    if letters := hybrid.letters(args):
+        halves = hybrid.halves(args)
+        return tuple(position // halves for position, letter in enumerate(letters) if letter == "E")
+    if not config.num_moe_experts:
+        return ()
+    layers = range(args["num_layers"])
+    if isinstance(config.moe_layer_freq, list):
+        return tuple(number for number in layers if config.moe_layer_freq[number])
+    return tuple(layers[:: config.moe_layer_freq])
 
 
 def routes_by_token(router: Any) -> bool:

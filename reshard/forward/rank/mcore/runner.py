@@ -6,45 +6,38 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core import parallel_state as mpu
 
 from reshard.forward import configs
 from reshard.forward.modules import POSITIONS, kinds_used
-from reshard.forward.rank.ahead import Extents
+from reshard.forward.rank.language import LanguageRunner
 from reshard.forward.rank.loads import WeightLoad, slabs_of
 from reshard.forward.rank.mcore import groups, hybrid, moe, schedule
 from reshard.forward.rank.mcore import model as mcore
 from reshard.forward.rank.mcore.adapted import AdaptedSource
 from reshard.forward.rank.mcore.dist import DistSource
 from reshard.forward.rank.mcore.long_context import MegatronProber
+from reshard.forward.rank.mcore.picks import sharing_picks
 from reshard.forward.rank.mcore.ranks import RankSource
 from reshard.forward.rank.mcore.source import Source, list_weights, local_layers
+from reshard.forward.rank.mcore.spec import choose_spec
 from reshard.forward.rank.mcore.stand_ins.mla import omits_query_norm
 from reshard.forward.rank.mcore.supply import MegatronSupply, TableRows
-from reshard.forward.rank.packages import has_transformer_engine
-from reshard.forward.rank.runner import Embed, Head, Runner, next_embeddings, replacing
+from reshard.forward.rank.runner import Embed, Head, next_embeddings, replacing
 from reshard.forward.rank.tap import Tap, watching
 from reshard.forward.rank.tensors import Tensor, first_output
-from reshard.forward.records import (
-    EMBEDDING,
-    ModelShape,
-    RankSurvey,
-    RunSpec,
-    Sample,
-    layer_of_step,
-    step_of_layer,
-)
+from reshard.forward.records import EMBEDDING, ModelShape, RankSurvey, RunSpec, Sample, step_of_layer
 from reshard.forward.request import Side
 
-GROUPED_SHARE = 0.3  # of a GPU's memory: grouped GEMM needs all of a rank's experts in a layer at once
 _QUERY_NORM = (
     "Where q_lora_rank is null, this megatron-core puts a norm before the query projection, and the checkpoint has "
     "none. megatron-core 0.16 loads it."
 )
 
 
-class MegatronRunner(Runner):
+class MegatronRunner(LanguageRunner):
+    _supply: MegatronSupply
+
     def __init__(self, side: Side, run: RunSpec, device: Any) -> None:
         super().__init__(side, run, device)
         self._args = side.megatron_args
@@ -53,9 +46,11 @@ class MegatronRunner(Runner):
         self._labels = configs.labels(side.config) if configs.is_classifier(side.config) else 0
         self._vocabulary: int = self._args["vocab_size"]
         self.rows = max(self._vocabulary, min(run.ids_in_use, self._args.get("padded_vocab_size") or 0))
-        self._engine, self._grouped = self._choose_spec()
+        self._spec = choose_spec(self._args, self._source, run, device)
         with mcore.one_expert_a_layer() if run.one_expert else contextlib.nullcontext():
-            self._built = mcore.build(side, run.layout, self.dtype, self._engine, self._grouped, run.mtp_layers)
+            self._built = mcore.build(
+                side, run.layout, self.dtype, self._spec.engine, self._spec.grouped, run.mtp_layers
+            )
         self._chunks = self._built[: run.layout.vpp]  # without the MTP layers
         self._layers: dict[int, list[Any]] = {}  # as transformers numbers them
         for layer in local_layers(self._built):
@@ -71,7 +66,7 @@ class MegatronRunner(Runner):
     def survey(self) -> RankSurvey:
         config = self._chunks[0].config
         whole_bytes = sum(weight.empty.nbytes for weight in self._wanted)
-        survey = RankSurvey(self._shape(), self._steps(), self._spec_name(), self._source.precision, whole_bytes)
+        survey = RankSurvey(self._shape(), self._steps(), self._spec.title(config), self._source.precision, whole_bytes)
         has_family = bool(self.side.config)  # a model with none may have the norm
         if self.side.stock_modules and has_family and config.qk_layernorm and omits_query_norm(config):
             survey.add_problem(_QUERY_NORM)
@@ -94,7 +89,7 @@ class MegatronRunner(Runner):
 
     def _shape(self) -> ModelShape:
         config = self._chunks[0].config
-        moe_layers = self._moe_layers()
+        moe_layers = moe.layers_with_experts(self._args, config)
         return ModelShape(
             layers=self._depth,
             hidden_size=config.hidden_size,
@@ -106,18 +101,6 @@ class MegatronRunner(Runner):
             mtp_layers=self.run.mtp_layers,
         )
 
-    def _moe_layers(self) -> tuple[int, ...]:
-        """The layers of the whole model that have experts, as transformers numbers them."""
-        config = self._chunks[0].config
-        if letters := hybrid.letters(self._args):
-            halves = hybrid.halves(self._args)
-            return tuple(position // halves for position, letter in enumerate(letters) if letter == "E")
-        if not config.num_moe_experts:
-            return ()
-        if isinstance(config.moe_layer_freq, list):
-            return tuple(number for number in range(self._depth) if config.moe_layer_freq[number])
-        return tuple(range(0, self._depth, config.moe_layer_freq))
-
     def _steps(self) -> list[int]:
         steps = [step_of_layer(number, self._depth) for number in self._layers]
         steps = [step for step in steps if self.leads(step) or not self._is_dense(step)]
@@ -126,14 +109,6 @@ class MegatronRunner(Runner):
         if self._chunks[-1].post_process:
             steps.append(self._depth)
         return sorted(steps)
-
-    def _spec_name(self) -> str:
-        name = "Transformer Engine spec" if self._engine else "local spec"
-        if self._grouped:
-            name += " with grouped GEMM"
-        if omits_query_norm(self._chunks[0].config):
-            name += ", without the query norm that this release would add"
-        return name
 
     def _fused_norms(self) -> list[str]:
         """The result's names for the norms that have no module of their own here."""
@@ -162,33 +137,16 @@ class MegatronRunner(Runner):
         every = [range(self._labels)] if is_score else slabs_of(self._supply.table_share())
         return every[self.peers.replica :: self.peers.replicas]
 
-    def planned(self, step: int) -> Iterator[Extents]:
-        return map(self._supply.extents, self._loads(step))
-
-    def _loads(self, step: int) -> Iterator[WeightLoad]:
-        if step == EMBEDDING:
-            yield from map(self._supply.embedding, self.slabs(step))
-        elif step == self._depth:
-            yield self._supply.outer("decoder.")
-            yield from map(self._supply.head, self.slabs(step))
-        elif step > EMBEDDING:
-            yield from self._layer_loads(layer_of_step(step, self._depth), self.leads(step))
-
     def _layer_loads(self, number: int, is_leader: bool) -> Iterator[WeightLoad]:
-        if is_leader and number >= self._depth:
-            yield self._around_mtp(number)
         if is_leader:
             yield self._supply.dense(number)
         if self._moe(number) is not None:
             yield from (self._supply.experts(number, batch) for batch in self._batches(number))
 
-    def _around_mtp(self, number: int) -> WeightLoad:
-        return self._supply.outer(f"mtp.layers.{number - self._depth}.")
-
     def _batches(self, number: int) -> list[list[int]]:
         """The experts of a layer that this rank runs, as they are loaded together."""
         experts = self._moe(number).local_expert_indices
-        if self._grouped:
+        if self._spec.grouped:
             return [experts]
         size = self._supply.batch_size(number, experts[0])
         experts = experts[self._teams.replica :: self._teams.replicas]
@@ -201,7 +159,7 @@ class MegatronRunner(Runner):
             teams=self._teams,
             batches=self._batches(number),
             holding=lambda experts: self._supply.holding(self._supply.experts(number, experts)),
-            grouped=self._grouped,
+            grouped=self._spec.grouped,
             copies=copies,
             copy=mpu.get_expert_data_parallel_rank() % copies,
         )
@@ -228,7 +186,7 @@ class MegatronRunner(Runner):
         if number < self._depth:
             return self._run_layers(number, hidden[:, None], tap)[:, 0]
         around = self._built[-1].mtp.layers[number - self._depth]
-        with self._supply.holding(self._around_mtp(number)):
+        with self._supply.holding(self._supply.around_mtp(number - self._depth)):
             embeddings = next_embeddings(hidden, self._args["hidden_size"])
             joined = around._concat_embeddings(hidden[:, None], embeddings[:, None])
             output = self._run_layers(number, tap("mtp_projection", joined), tap)
@@ -243,7 +201,7 @@ class MegatronRunner(Runner):
     @contextlib.contextmanager
     def final_norm(self) -> Iterator[Callable[[Tensor, Tap], Tensor]]:
         decoder = self._chunks[-1].decoder
-        with self._supply.holding(self._supply.outer("decoder.")):
+        with self._supply.holding(self._supply.ends()):
             yield lambda hidden, tap: tap("final_norm", _without_layers(decoder, hidden[:, None]))[:, 0]
 
     @contextlib.contextmanager
@@ -288,7 +246,7 @@ class MegatronRunner(Runner):
                 mlp = moe.moe_of(layer)
                 with contextlib.ExitStack() as hooks:
                     hooks.enter_context(watching(tap, layer, "megatron"))
-                    hooks.enter_context(_sharing_picks(layer, tap, self.device))
+                    hooks.enter_context(sharing_picks(layer, tap, self.device))
                     if mlp is not None:
                         hooks.enter_context(moe.watching(tap, mlp, self._share(number)))
                         if moe.routes_by_token(mlp.router):
@@ -302,24 +260,9 @@ class MegatronRunner(Runner):
     def loss(self, batches: Sequence[Sequence[Sample]]) -> float:
         return schedule.summed_loss(self, self._chunks, batches, self._mask)
 
-    def _choose_spec(self) -> tuple[bool, bool]:
-        """Whether to use Transformer Engine, and its grouped GEMM. Every rank must decide alike."""
-        if self.device.type != "cuda":
-            return False, False
-        args = self._args
-        layout = self.run.layout
-        expert_values = 3 * args["hidden_size"] * (args.get("moe_ffn_hidden_size") or 0)
-        layer_bytes = (args.get("num_experts") or 0) * expert_values * self.dtype.itemsize
-        room = GROUPED_SHARE * torch.cuda.get_device_properties(self.device).total_memory
-        engine = has_transformer_engine() and self._source.suits_engine()
-        fits = self.run.teams == 1 and 0 < layer_bytes / (layout.ep * layout.etp) < room
-        votes = torch.tensor([int(engine), int(engine and fits)], device=self.device)
-        dist.all_reduce(votes, dist.ReduceOp.MIN)
-        return bool(votes[0]), bool(votes[1])
-
     def _mask(self, length: int) -> Tensor:
         """The causal mask, or None where Transformer Engine makes its own."""
-        if self._engine and not any(kind.masked for kind in kinds_used(self._args)):
+        if self._spec.engine and not any(kind.masked for kind in kinds_used(self._args)):
             return None
         return torch.ones(1, 1, length, length, dtype=torch.bool, device=self.device).triu(1)
 
@@ -332,18 +275,3 @@ def _without_layers(decoder: Any, hidden: Tensor) -> Tensor:
         for layer in decoder.layers:
             changes.enter_context(replacing(layer, "forward", lambda *args, **kwargs: (hidden, None)))
         return decoder(hidden, None)
-
-
-@contextlib.contextmanager
-def _sharing_picks(layer: Any, tap: Tap, device: Any) -> Iterator[None]:
-    """Give sparse attention an earlier layer's choice of tokens, perhaps from another rank, and note its own."""
-    core = next((module for module in layer.modules() if getattr(module, "index_share", False)), None)
-    if core is None:
-        yield
-        return
-    picks = {}
-    if core.skip_topk:
-        picks[core.source_layer] = torch.tensor(tap.picks, device=device)[None]
-    with replacing(core, "_get_index_share_topk_holder", lambda *args, **kwargs: picks):
-        yield
-    tap.pick(picks[core.source_layer])

@@ -44,6 +44,12 @@ class MegatronSupply(Supply):
         """The weights outside the layers whose names start so. There may be none."""
         return _load_of(self._outer(start))
 
+    def ends(self) -> WeightLoad:
+        return self.outer("decoder.")
+
+    def around_mtp(self, index: int) -> WeightLoad:
+        return self.outer(f"mtp.layers.{index}.")
+
     def dense(self, layer: int) -> WeightLoad:
         return _load_of(self._by_place[layer, None])._replace(is_shared=True)
 
