@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from reshard.checkpoint import padding_rows
 from reshard.checkpoint.checkpoint import Checkpoint
-from reshard.checkpoint.optimizer import MASTER, State
+from reshard.checkpoint.optimizer import MASTER, State, roles_by_weight
 from reshard.checkpoint.target import WriteOptions
 from reshard.dtypes import PLAIN_FLOATS
 from reshard.edits import crossing, optimizer
@@ -69,8 +69,10 @@ def _for_trainer(source: Checkpoint, state: State, to: Format, writing: WriteOpt
 
 def _require_unrounded(source: Checkpoint, state: State, to: Format, dtype: str) -> None:
     """Such a target has no master weights but its weights, so a cast would lose a part of the state."""
-    saved = "fp32" if _has_masters(state) else source.main_dtype
-    if dtype in PLAIN_FLOATS and dtype not in ("fp32", saved):
+    if dtype not in PLAIN_FLOATS or dtype == "fp32":
+        return
+    trained = roles_by_weight(state.tensors)  # the frozen weights may be most of the model, and of another type
+    if _has_masters(state) or any(source.tensors[name].dtype != dtype for name in trained):
         raise InputError(
             f"{to.title} resumes with the saved weights as its master weights, and --dtype {dtype} would round them. "
             "Leave out --dtype."

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 import reshard
 from tests.formats.trainers import saves
@@ -164,6 +165,24 @@ def test_the_masters_of_a_run_that_goes_on_are_not_rounded(tmp_path):
         assert not out.exists()
         assert reshard.plan(source, "verl", world_size=2, optimizer="keep", dtype="fp32").optimizer["kept"]
         convert(source, out, world_size=2, optimizer="drop", dtype="bf16")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_nor_are_the_few_that_are_trained_beside_frozen_16_bit_weights(tmp_path):
+    twin = tiny.save(tmp_path / "hf", "llama")
+    key = "model.layers.0.self_attn.q_proj.weight"
+    model = {name: value.bfloat16() for name, value in weights.load(twin).items()}
+    model[key] = torch.randn(model[key].shape)
+    state = {"step": torch.tensor(3.0), "exp_avg": model[key] / 2, "exp_avg_sq": model[key] ** 2}
+    group = {"lr": 1e-3, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1, "params": [key]}
+    saved = {"model": model, "optimizer": {"state": {key: state}, "param_groups": [group]}}
+    dcp.save(saved, checkpoint_id=tmp_path / "step_3")
+    options = {"like": twin, "world_size": 1, "optimizer": "keep"}
+    with pytest.raises(reshard.InputError, match="--dtype bf16 would round them"):
+        convert(tmp_path / "step_3", tmp_path / "out", dtype="bf16", **options)
+    convert(tmp_path / "step_3", tmp_path / "out", **options)
+    written = load(next((tmp_path / "out").rglob("model_*.pt")))
+    assert torch.equal(local(written[key]), model[key])
 
 
 def test_a_lora_run_goes_merged_and_without_state(tmp_path):
