@@ -115,8 +115,11 @@ class _TensorFiles:
     def _file(self, key: str, name: str, pieces: list[Piece], is_trained: bool) -> OutFile:
         shape = self._own.shapes[key]
         array = self._arrays.setdefault(tuple(pieces), self._contents.array(key, shape, pieces))
-        if is_trained and array.dtype != "fp32":
-            raise InputError("A universal checkpoint holds the fp32 master weights. Leave out --dtype.")
+        if is_trained and array.dtype != "fp32":  # DeepSpeed can keep its masters and moments in 16 bits
+            raise InputError(
+                f"A universal checkpoint holds its state in fp32, and the {name.removeprefix('#')} of {key} is "
+                f"{array.dtype}. For the weights alone, use --to hf."
+            )
         tensor = pickler.tensor("0", array.dtype, shape)
         frame = torchzip.frame(tensor if self._own.stage == "3" else {TENSOR: tensor}, [array.size])
         path = f"{self._folder}/{universal_path(key, name)}"

@@ -238,6 +238,20 @@ def test_a_rank_whose_state_does_not_fit_is_refused(words, tmp_path):
     assert reshard.plan(save.source, "hf").optimizer["kept"] is False
 
 
+def test_state_in_16_bits_is_refused_for_what_it_is(tmp_path):
+    def narrow(saved):
+        optimizer = saved["optimizer_state_dict"]
+        masters = optimizer["single_partition_of_fp32_groups"]
+        masters[:] = [vector.bfloat16() for vector in masters]
+        for state in optimizer["base_optimizer_state"]["state"].values():
+            state.update({name: state[name].bfloat16() for name in ("exp_avg", "exp_avg_sq")})
+
+    save = saves.unpack("zero2_qwen3_moe", tmp_path)
+    edit(save, "*optim_states.pt", narrow)
+    with pytest.raises(InputError, match=r"exp_avg of .* is bf16.* use --to hf"):
+        convert(save.source, tmp_path / "out")
+
+
 def test_damage_to_a_universal_checkpoint_shows(tmp_path):
     save = saves.unpack("zero2_qwen3_moe", tmp_path)
     out = tmp_path / "out"
