@@ -71,6 +71,9 @@ def require_plain_lora(config: Mapping[str, Any], where: str) -> None:
             f"{where} sets {key[:80]!r}, which reshard does not know, so it may be no plain LoRA. Merge it with the "
             "tool that trained it, and convert the result. If that key changes nothing in the model, remove it."
         )
+    targets = config.get("target_parameters")
+    if not isinstance(targets, list | None):
+        raise InputError(f"{where} has target_parameters {targets!r:.80}, which is no list of names. Restore it.")
     if "lora_alpha" in config:
         require_alpha(config["lora_alpha"], "lora_alpha", where)
     for pattern, alpha in fields(config.get("alpha_pattern")).items():

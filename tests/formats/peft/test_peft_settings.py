@@ -71,6 +71,8 @@ def test_an_allowed_initialisation_leaves_the_base_alone(tmp_path, start):
         ({"lora_alpha": 0}, "lora_alpha 0"),
         ({"lora_alpha": None}, "lora_alpha None"),
         ({"alpha_pattern": {"q_proj": 0.0}}, "alpha_pattern['q_proj'] 0"),
+        ({"target_parameters": True}, "target_parameters True, which is no list"),
+        ({"target_parameters": "gate.weight"}, "target_parameters 'gate.weight', which is no list"),
     ],
 )
 def test_anything_else_is_refused_by_name(folder, changes, words):
