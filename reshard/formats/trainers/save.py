@@ -87,8 +87,17 @@ class TrainerSave:
 
 
 def unwrapped(arrays: Arrays) -> dict[str, Array]:
-    """The arrays under the keys that the bare model has."""
-    return {_WRAPPERS.sub("", key): array for key, array in arrays.items()}
+    """The arrays under the keys that the bare model has. Refuses two that would then have one key."""
+    saved_keys: dict[str, str] = {}
+    for key, array in arrays.items():
+        first = saved_keys.setdefault(_WRAPPERS.sub("", key), key)
+        if first != key and arrays[first] != array:
+            shorter, longer = sorted((first, key), key=len)
+            raise InputError(
+                f"The save holds both {shorter!r} and {longer!r}, which name one tensor, so it may hold two models. "
+                "Save one alone."
+            )
+    return {bare: arrays[key] for bare, key in saved_keys.items()}
 
 
 def _chunks(arrays: Arrays) -> list[list[Blob]]:

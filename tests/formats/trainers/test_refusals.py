@@ -127,6 +127,15 @@ def resaved(folder, change):
     dcp.save(change(state), checkpoint_id=folder)
 
 
+def test_a_wrapped_model_does_not_take_the_place_of_another_beside_it(tmp_path):
+    twin = saves.unpack("titan04_llama", tmp_path).twin
+    model = weights.load(twin)
+    average = {f"module.{key}": value / 2 for key, value in model.items()}
+    dcp.save(model | average, checkpoint_id=tmp_path / "both")
+    with pytest.raises(InputError, match=r"holds both '.*' and 'module\..*', which name one tensor"):
+        reshard.convert(tmp_path / "both", tmp_path / "out", "hf", like=twin)
+
+
 def test_torchtitan_0_3s_names(tmp_path):
     save = saves.unpack("titan02_qwen3_moe_ep", tmp_path)
     names = {f"attention.w{x}": f"attention.qkv_linear.w{x}" for x in "qkv"} | {"output.": "lm_head."}
