@@ -18,8 +18,8 @@ from reshard.formats.megatron.torch_dist.read import MARKER
 from reshard.formats.peft import inline
 from reshard.formats.peft import read as peft
 from reshard.formats.trainers import dcp as plain_dcp
-from reshard.formats.trainers.ranks import has_verl_ranks, verl_paths
 from reshard.formats.trainers.save import unwrapped
+from reshard.formats.verl import folder as verl
 from reshard.sources.downloads import check_download
 from reshard.sources.left_behind import LINKED, beyond_the_model, settle
 from reshard.sources.locate import enter, subfolders
@@ -86,8 +86,8 @@ def _open_shards(store: Reader, files: Files) -> AdapterReader:
 
 def _state_dict(store: Reader, files: Files) -> Arrays | None:
     """The arrays that a trainer has saved of PEFT's model. None if the folder is of no such trainer."""
-    if has_verl_ranks(files):
-        return read_ranks(store, files, verl_paths(store, files)).arrays
+    if verl.detect(files):
+        return read_ranks(store, files, verl.model_paths(store, files)).arrays
     if deepspeed.detect(files):
         return trained_arrays(store, files)
     if dcp.INDEX in files and MARKER not in files:
@@ -98,7 +98,7 @@ def _state_dict(store: Reader, files: Files) -> Arrays | None:
 
 
 def _holds_shards(files: Files) -> bool:
-    return dcp.INDEX in files or has_verl_ranks(files) or deepspeed.detect(files)
+    return dcp.INDEX in files or verl.detect(files) or deepspeed.detect(files)
 
 
 def _holds_weights(files: Files) -> bool:

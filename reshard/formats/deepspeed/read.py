@@ -35,8 +35,7 @@ def read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
     steps = save.model.state.get("global_steps")
     if not checkpoint.iteration and type(steps) is int and 0 < steps < 10**18:  # its tag is a name of the user's
         checkpoint.iteration = steps
-    if limit := checkpoint.model.formats:  # the target has the source's keys, so it needs no family
-        checkpoint.model = checkpoint.model._replace(formats=limit._replace(allowed=[*limit.allowed, FORMAT]))
+    trainer_save.allow_own_format(checkpoint)
     kind = "universal" if _is_universal(files) else f"ZeRO {save.stage}"
     nbytes = sum(files[path].size for path in of_state)
     read_state = functools.partial(_state, store, files, save)
@@ -49,12 +48,17 @@ def trained_arrays(store: Reader, files: Files) -> dict[str, Array]:
     with _of_one_save(store):
         save = _read_save(store, files)
         trained = save.model.trained
-        return save.model.with_aliases({key: save.arrays[key] for key in save.arrays if key in trained}) or save.arrays
+        arrays = {key: array for key, array in save.arrays.items() if key in trained}
+        return save.model.with_aliases(arrays) if arrays else save.arrays
 
 
 def _is_universal(files: Files) -> bool:
-    """The script may write into the step's own folder. The ranks' files are then the original."""
-    return SETTINGS in files and not any(path.endswith("optim_states.pt") for path in files)
+    """ds_to_universal.py may write into the step's own folder. The ranks' files are then the original."""
+    return SETTINGS in files and not _optimizer_files_of_ranks(files)
+
+
+def _optimizer_files_of_ranks(files: Files) -> list[str]:
+    return [path for path in files if path.endswith("optim_states.pt")]
 
 
 def _read_save(store: Reader, files: Files) -> ZeroSave:
@@ -64,7 +68,7 @@ def _read_save(store: Reader, files: Files) -> ZeroSave:
 
 def _files_of_state(files: Files, save: ZeroSave) -> list[str]:
     if not _is_universal(files):
-        return [path for path in files if path.endswith("optim_states.pt")]
+        return _optimizer_files_of_ranks(files)
     paths = [universal_path(key, role) for key in save.model.trained for role in ADAM.moments]
     return [path for path in (SETTINGS, *paths) if path in files]
 

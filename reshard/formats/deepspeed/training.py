@@ -70,7 +70,8 @@ def read_training(store: Reader, save: ZeroSave, adam: SavedAdam, places: Places
         raise InputError("Its optimizer has stepped, and it holds no moments.")
     samples = model.state.get("global_samples")
     scaler = own.settings[_SCALER].state if own.settings.get("dynamic_loss_scale") else None
-    return Training(stepped, scaler, None, {SAMPLES: samples} if type(samples) is int else {}, 0, TITLE, own)
+    counted = {SAMPLES: samples} if type(samples) is int else {}
+    return Training(stepped, scaler, None, counted, 0, TITLE, own)
 
 
 def own_settings(model: ModelFile) -> tuple[str, ...]:

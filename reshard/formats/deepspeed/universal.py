@@ -28,15 +28,15 @@ def read(store: Reader, files: Files) -> ZeroSave:
     trained = model.trained
     aliases = model.aliases
     buffers = model.buffers
-    others = [key for key in model.module if key not in trained and key not in aliases]
+    untrained = [key for key in model.module if key not in trained and key not in aliases]
     frozen = model.frozen
-    copied = {key: frozen.get(key) for key in others if universal_path(key, MASTER) in files}
+    copied = {key: frozen.get(key) for key in untrained if universal_path(key, MASTER) in files}
     arrays = _arrays(store, files, {**trained, **copied}, MASTER)
     for key, buffer in buffers.items():
-        # The script widens a buffer of integers to fp32 too, and under stage 3 it copies none.
+        # ds_to_universal.py widens a buffer of integers to fp32 too, and under stage 3 it copies none.
         if key not in arrays or (buffer.dtype in INTEGERS and arrays[key].dtype not in INTEGERS):
             arrays[key] = buffer
-    if model.is_of_a_rank and frozen.keys() - arrays.keys():  # it leaves these in the ranks' model files
+    if model.is_of_a_rank and frozen.keys() - arrays.keys():  # it leaves frozen parameters in the ranks' model files
         (ranks,) = whole_numbers([model.state["dp_world_size"]])
         arrays |= frozen_of_ranks(store, files, frozen, min(ranks, len(files)))
     stage = "3" if model.is_of_a_rank else "1 or 2"
@@ -44,7 +44,7 @@ def read(store: Reader, files: Files) -> ZeroSave:
 
 
 def _refuse_shuffled(store: Reader, files: Files, model: ModelFile) -> None:
-    """Only the script leaves the number of partitions among the settings."""
+    """Only ds_to_universal.py leaves the number of partitions among the settings."""
     if not model.is_round_robin or model.state.get("dp_world_size") == 1:
         return
     if "partition_count" in torchzip.read_archive(store, SETTINGS, files[SETTINGS]).value:
@@ -111,7 +111,7 @@ def _blob(store: Reader, files: Files, path: str, shape: Shape | None) -> Blob:
     blob = archive.blob(tensor)
     if shape is None or blob.shape == shape:
         return blob
-    if blob.shape != (math.prod(shape),) or blob.strides:  # the script leaves those of stage 3 flat
+    if blob.shape != (math.prod(shape),) or blob.strides:  # ds_to_universal.py leaves those of stage 3 flat
         raise ValueError(f"{path} has the shape {list(blob.shape)}, and its parameter {list(shape)}")
     return blob._replace(shape=shape)
 

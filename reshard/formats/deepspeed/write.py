@@ -131,25 +131,46 @@ def _small_files(own: Resumption) -> Iterator[tuple[str, SmallFile]]:
     # The model's file has the scheduler, the counters, the buffers and whatever the user's script has added.
     source = own.model_file
     yield source.path, hollowed(source.store, source.path, source.info, own.parameter_storages) or source
-    settings = own.settings | {"param_groups": own.groups}
-    steps = [_step(step, str(number)) for number, step in enumerate(own.steps)]
     if own.stage == "3":
-        state = {number: {STEP: step} for number, (step, _) in enumerate(steps) if step is not None}
-        # Only DeepSpeed before 0.20.4 reads these groups, and it gives the first one's settings to all of a job's.
-        # Without those that differ, such as weight decay, each of the job's groups keeps its own.
-        groups = [_shared_settings(own.groups) | {"params": group["params"]} for group in own.groups]
-        settings[OF_STAGE_3] = {"state": state, "param_groups": groups}
-        settings["zero3_sub_group_params"] = dict(enumerate(own.partitions))
-        yield SETTINGS, torchzip.small_archive(settings, [record for _, records in steps for record in records])
+        yield SETTINGS, _settings_of_stage_3(own)
         return
-    yield SETTINGS, torchzip.small_archive(settings | {"param_group_param_names": own.partitions})
-    for keys, (step, records) in zip(own.partitions, steps, strict=True):
+    settings = own.settings | {"param_groups": own.groups, "param_group_param_names": own.partitions}
+    yield SETTINGS, torchzip.small_archive(settings)
+    yield from _step_files(own)
+
+
+def _settings_of_stage_3(own: Resumption) -> bytes:
+    """The file of the optimizer's settings, which under stage 3 has the steps too."""
+    state = {}
+    records = []
+    for number, step in enumerate(own.steps):
         if step is not None:
-            data = torchzip.small_archive(step, records)
-            yield from ((universal_path(key, STEP), data) for key in keys)
+            pickled, its_records = _step(step, str(number))
+            state[number] = {STEP: pickled}
+            records += its_records
+    # Only DeepSpeed before 0.20.4 reads these groups, and it gives the first one's settings to all of a job's.
+    # Without those that differ, such as weight decay, each of the job's groups keeps its own.
+    groups = [_shared_settings(own.groups) | {"params": group["params"]} for group in own.groups]
+    settings = own.settings | {
+        "param_groups": own.groups,
+        OF_STAGE_3: {"state": state, "param_groups": groups},
+        "zero3_sub_group_params": dict(enumerate(own.partitions)),
+    }
+    return torchzip.small_archive(settings, records)
 
 
-def _step(step: int | float | None, record: str) -> tuple[Any, list[tuple[str, bytes]]]:
+def _step_files(own: Resumption) -> Iterator[tuple[str, bytes]]:
+    """Under stages 1 and 2, each parameter has its group's step in a file."""
+    for number, (keys, step) in enumerate(zip(own.partitions, own.steps, strict=True)):
+        if step is None:
+            continue
+        pickled, records = _step(step, str(number))
+        data = torchzip.small_archive(pickled, records)
+        for key in keys:
+            yield universal_path(key, STEP), data
+
+
+def _step(step: int | float, record: str) -> tuple[Any, list[tuple[str, bytes]]]:
     """What to pickle for a step, and the record that this needs."""
     if not isinstance(step, float):
         return step, []

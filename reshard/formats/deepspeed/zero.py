@@ -16,13 +16,13 @@ from reshard.formats.deepspeed.partitions import by_group, by_parameter
 from reshard.formats.deepspeed.training import step_of
 from reshard.formats.format import Files
 from reshard.formats.trainers.ranks import require_ranks
+from reshard.formats.trainers.torch_state import MOMENTS
 from reshard.storage import Reader
 from reshard.storage.parallel import for_each
 
 _MASTERS = re.compile(r"(?P<prefix>(bf16_)?)zero_pp_rank_[0-9]{1,6}_mp_rank_00_optim_states\.pt")
 _GROUPS = {"single_partition_of_fp32_groups": "1 or 2", "fp32_flat_groups": "3"}  # and the stages that have each
-_TORCHS = {"1 or 2": "base_optimizer_state", "3": "optimizer_state_dict"}  # where each keeps torch's own state dict
-_MOMENTS = {role.removeprefix("#"): role for role in ADAM.moments}
+_TORCH_STATE = {"1 or 2": "base_optimizer_state", "3": "optimizer_state_dict"}  # the key of torch's state dict
 
 
 class _RankMasters(NamedTuple):
@@ -120,12 +120,12 @@ def _adam(store: Reader, files: Files, model: ModelFile, masters: list[_RankMast
             moments[role] = _unflattened(model, first, vectors)
     archive = torchzip.read_archive(store, first.path, files[first.path])
     settings = archive.value["optimizer_state_dict"]
-    return SavedAdam(moments, archive, settings, settings[_TORCHS[first.stage]]["param_groups"], steps)
+    return SavedAdam(moments, archive, settings, settings[_TORCH_STATE[first.stage]]["param_groups"], steps)
 
 
 def _read_moments(store: Reader, files: Files, rank: _RankMasters) -> _RankMoments:
     archive = torchzip.read_archive(store, rank.path, files[rank.path])
-    saved = archive.value["optimizer_state_dict"].get(_TORCHS[rank.stage])
+    saved = archive.value["optimizer_state_dict"].get(_TORCH_STATE[rank.stage])
     if not isinstance(saved, dict):
         raise InputError(f"{rank.path} has no parameter groups: it was saved with elastic_checkpoint, or was stripped.")
     moments = []
@@ -133,9 +133,9 @@ def _read_moments(store: Reader, files: Files, rank: _RankMasters) -> _RankMomen
     for number in range(len(rank.groups)):
         state = saved["state"].get(number, {})
         names = state.keys() - {STEP}
-        if names and names != _MOMENTS.keys():
+        if names and names != MOMENTS.keys():
             raise InputError(f"{rank.path} holds {some(sorted(names))} for its parameters, which is not Adam's state.")
-        moments.append({_MOMENTS[name]: archive.blob(state[name]) for name in names})
+        moments.append({MOMENTS[name]: archive.blob(state[name]) for name in names})
         steps.append(step_of(store, archive, state.get(STEP)))
     return _RankMoments(moments, steps)
 

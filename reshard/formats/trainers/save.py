@@ -73,6 +73,13 @@ class TrainerSave:
         checkpoint.arrays = checkpoint.arrays or prefixed
         return checkpoint
 
+    def allow_own_format(self, checkpoint: Checkpoint) -> None:
+        """Let a model without a family go back to this format, whose writer keeps the source's keys."""
+        limit = checkpoint.model.formats
+        if limit:
+            wider = limit._replace(allowed=[*limit.allowed, self.format])
+            checkpoint.model = checkpoint.model._replace(formats=wider)
+
     def finish(self, checkpoint: Checkpoint) -> Checkpoint:
         """Add what is known of the save to a checkpoint that was made of its arrays."""
         return dataclasses.replace(

@@ -1,6 +1,14 @@
 """The names of verl's files and folders."""
 
+import re
+from typing import Any
+
+from reshard.containers.documents import read_json
+from reshard.errors import InputError, some
+from reshard.formats.format import Files
 from reshard.formats.trainers.folder import step_number
+from reshard.formats.trainers.ranks import require_ranks
+from reshard.storage import Reader
 
 FORMAT = "verl"
 TITLE = "verl"
@@ -10,10 +18,31 @@ COMPANION = "huggingface/"
 MODEL = "model"
 OPTIMIZER = "optim"
 EXTRA = "extra_state"
+MODEL_OF_RANK = re.compile(rf"{MODEL}_world_size_(?P<world_size>[1-9][0-9]{{0,5}})_rank_[0-9]{{1,6}}\.pt")
 # The folders of a step's models. The SFT trainer has one model, and saves it in the step's own folder.
 ACTOR = "actor"
 CRITIC = "critic"
 IN_THE_STEP = ""
+
+
+def detect(files: Files) -> bool:
+    return any(map(MODEL_OF_RANK.fullmatch, files))
+
+
+def model_paths(store: Reader, files: Files) -> list[str]:
+    """The model's file of each rank, in order. Among saves of several sizes, verl's settings say which counts."""
+    matches = filter(None, map(MODEL_OF_RANK.fullmatch, files))
+    sizes = sorted({int(match["world_size"]) for match in matches})
+    stated = saved_settings(store, files).get("world_size")
+    world_size = next((size for size in sizes if size == stated), None)
+    if world_size is None and len(sizes) > 1:
+        raise InputError(f"{store.url} holds saves from {some(map(str, sizes))} ranks. Move all but one away.")
+    return require_ranks(store, files, rank_paths(MODEL, world_size or sizes[0]))
+
+
+def saved_settings(store: Reader, files: Files) -> dict[str, Any]:
+    """FSDP's version and the world size. Older saves state neither."""
+    return read_json(store, SETTINGS, files[SETTINGS]) if SETTINGS in files else {}
 
 
 def rank_paths(kind: str, world_size: int) -> list[str]:

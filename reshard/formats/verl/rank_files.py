@@ -104,7 +104,7 @@ class RankFiles:
                 tensors[local.item.key] = by_first_piece[first]
             likeness = tuple(tensors.values())
             if likeness not in self._pickles:
-                self._pickles[likeness] = pickler.dumps({key: self._pickled(one) for key, one in tensors.items()})
+                self._pickles[likeness] = pickler.dumps(self._all_pickled(tensors))
             yield from self._files(paths, shard, self._pickles[likeness], records)
 
     def optimizer(
@@ -117,11 +117,9 @@ class RankFiles:
                 # Adam adds to each parameter's step in place, so no two may share a storage.
                 state[number] = {STEP: _LocalTensor(records.constant(struct.pack("<f", step)), "fp32", ())}
                 state[number] |= {name: self._stored(local, role, records) for name, role in MOMENTS.items()}
-            likeness = tuple((number, *held.values()) for number, held in state.items())
+            likeness = tuple((number, *tensors.values()) for number, tensors in state.items())
             if likeness not in self._pickles:
-                pickled = {
-                    number: {name: self._pickled(one) for name, one in held.items()} for number, held in state.items()
-                }
+                pickled = {number: self._all_pickled(tensors) for number, tensors in state.items()}
                 self._pickles[likeness] = pickler.dumps({"state": pickled, "param_groups": [dict(group)]})
             yield from self._files(paths, shard, self._pickles[likeness], records)
 
@@ -142,6 +140,9 @@ class RankFiles:
         if (item, role) not in self._dtypes:
             self._dtypes[item, role] = self._contents.tensors[item.names[0] + role].dtype
         return self._dtypes[item, role]
+
+    def _all_pickled(self, tensors: Mapping[str, _LocalTensor]) -> dict[str, pickler.Call]:
+        return {key: self._pickled(tensor) for key, tensor in tensors.items()}
 
     def _pickled(self, tensor: _LocalTensor) -> pickler.Call:
         local = pickler.tensor(tensor.record, tensor.dtype, tensor.shape)

@@ -4,11 +4,9 @@ import functools
 
 from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.checkpoint.inventory import OPTIMIZER_DROPPED, STATE_DROPPED
-from reshard.containers.documents import read_json
 from reshard.containers.dtensor import RankArrays, read_ranks
 from reshard.containers.dtensor_writer import Mesh
 from reshard.formats.format import Files
-from reshard.formats.trainers.ranks import verl_paths
 from reshard.formats.trainers.save import TrainerSave
 from reshard.formats.trainers.state import Places, SavedState, places_of, saved_optimizer
 from reshard.formats.verl import folder, order
@@ -18,7 +16,7 @@ from reshard.storage import Reader
 
 
 def read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
-    paths = verl_paths(store, files)
+    paths = folder.model_paths(store, files)
     ranks = read_ranks(store, files, paths)
     dropped = {
         "ranks that only repeat other ranks' shards": ranks.spare,
@@ -27,13 +25,14 @@ def read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
     }
     save = TrainerSave(folder.FORMAT, store, files, reading, dropped)
     checkpoint = save.open(ranks.arrays)
-    limit = checkpoint.model.formats
-    if limit:  # whatever is not known of a model, it can go back under its own keys
-        checkpoint.model = checkpoint.model._replace(formats=limit._replace(allowed=[*limit.allowed, folder.FORMAT]))
+    save.allow_own_format(checkpoint)
     has_adapter = bool(checkpoint.inline_adapter)
-    mesh = Mesh(len(paths), ranks.mesh[-1] if ranks.mesh else len(paths), ranks.device)
+    world_size = len(paths)
+    fsdp_size = ranks.mesh[-1] if ranks.mesh else world_size
+    mesh = Mesh(world_size, fsdp_size, ranks.device)
     version = _version(store, files, ranks)
     cuts = {axes for axes in ranks.axes.values() if axes is not None}
+    is_by_rows = cuts <= {(0,), (None, 0)}  # under HSDP, the mesh's first axis only repeats the shards
 
     def items() -> list[StateDictItem] | None:
         return None if has_adapter else _items(ranks, places_of(save.open, ranks.arrays))
@@ -42,8 +41,8 @@ def read(store: Reader, files: Files, reading: ReadOptions) -> Checkpoint:
         return StateReader(store, files, mesh, parameters_of(_items(ranks, places))).read()
 
     role = folder.role_of(store.url)
-    checkpoint.as_saved = SavedModel(functools.cache(items), version, mesh, role, cuts <= {(0,), (None, 0)})
-    sizes = [files[path].size for path in folder.rank_paths(folder.OPTIMIZER, len(paths)) if path in files]
+    checkpoint.as_saved = SavedModel(functools.cache(items), version, mesh, role, is_by_rows)
+    sizes = [files[path].size for path in folder.rank_paths(folder.OPTIMIZER, world_size) if path in files]
     if sizes:
         kind = f"fsdp{version}"
         checkpoint.optimizer = saved_optimizer(save.open, ranks.arrays, folder.TITLE, kind, sum(sizes), read_state)
@@ -54,8 +53,7 @@ def _version(store: Reader, files: Files, ranks: RankArrays) -> int:
     """FSDP's. Older saves do not say, and the two write the same model files, unless FSDP1 has one rank."""
     if not ranks.mesh:
         return 1
-    settings = read_json(store, folder.SETTINGS, files[folder.SETTINGS]) if folder.SETTINGS in files else {}
-    return 1 if settings.get("FSDP_version") == 1 else 2
+    return 1 if folder.saved_settings(store, files).get("FSDP_version") == 1 else 2
 
 
 def _items(ranks: RankArrays, places: Places) -> list[StateDictItem]:

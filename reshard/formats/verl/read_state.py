@@ -6,7 +6,7 @@ it in the number of parameters and in the shape of each, on every rank. Anything
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 from reshard.checkpoint.optimizer import ADAM
@@ -148,7 +148,7 @@ class StateReader:
     def _original(self, ranks: list[_OptimizerFile]) -> _PlacedMoments:
         """FSDP1 with use_orig_params: a rank has state for just those elements of a parameter that lie in its shard."""
         runs = _Runs()
-        ends: dict[str, int] = {}
+        ends: dict[str, int] = {}  # of each parameter, the elements that the ranks so far hold
         saved_shares: list[dict[str, range]] = []
         for rank in ranks:
             saved_shares.append({})
@@ -169,7 +169,7 @@ class StateReader:
         wrappings = []
         for wrapping in flat.possible_wrappings(self._parameters, flat.ALIGNMENTS):
             shares = flat.shares_by_key(self._parameters, wrapping, len(ranks))
-            if [{key: share for key, share in rank.items() if key in ends} for rank in shares] == saved_shares:
+            if _with_state(shares, ends) == saved_shares:
                 wrappings.append(wrapping)
         return runs.placed({"version": 1, "original_parameters": True, "wrappings": tuple(wrappings)})
 
@@ -215,6 +215,14 @@ class _Runs:
         return _PlacedMoments(moments, self._steps, job)
 
 
+def _with_state(shares: list[dict[str, range]], trained: Container[str]) -> list[dict[str, range]]:
+    """Each rank's shares of the parameters that have state."""
+    by_rank = []
+    for of_rank in shares:
+        by_rank.append({key: share for key, share in of_rank.items() if key in trained})
+    return by_rank
+
+
 def _sizes(rank: _OptimizerFile) -> dict[int, int]:
     """The elements of each parameter's moments, where those are plain tensors."""
     sizes = {}
@@ -241,19 +249,18 @@ def _parsed(archive: torchzip.Archive) -> _OptimizerFile:
         raise InputError(f"{archive.name} does not number its parameters in order.")
     if "param_names" in group:
         raise InputError("Its group lists names, so it was not made by verl, and its order may be another.")
-    if strays := [
-        str(number) for number in saved["state"] if type(number) is not int or not 0 <= number < len(numbers)
-    ]:
+    strays = [str(number) for number in saved["state"] if type(number) is not int or not 0 <= number < len(numbers)]
+    if strays:
         raise InputError(f"{archive.name} has state for {some(strays)}, and no such parameter.")
-    state = {number: _parameter_state(archive, unpickle.fields(held)) for number, held in saved["state"].items()}
+    state = {number: _parameter_state(archive, unpickle.fields(one)) for number, one in saved["state"].items()}
     return _OptimizerFile(group, len(numbers), state)
 
 
-def _parameter_state(archive: torchzip.Archive, held: dict[str, Any]) -> _ParameterState:
-    require_adam(held)
-    step = archive.blob(held[STEP]) if isinstance(held[STEP], unpickle.Tensor) else held[STEP]
+def _parameter_state(archive: torchzip.Archive, saved: dict[str, Any]) -> _ParameterState:
+    require_adam(saved)
+    step = archive.blob(saved[STEP]) if isinstance(saved[STEP], unpickle.Tensor) else saved[STEP]
     if not isinstance(step, Blob | int | float):
         raise InputError(f"A step in {archive.name} is not a number.")
-    if not all(isinstance(held[name], unpickle.Tensor) for name in MOMENTS):
+    if not all(isinstance(saved[name], unpickle.Tensor) for name in MOMENTS):
         return _ParameterState(step, None)
-    return _ParameterState(step, {role: archive.blob(held[name]) for name, role in MOMENTS.items()})
+    return _ParameterState(step, {role: archive.blob(saved[name]) for name, role in MOMENTS.items()})

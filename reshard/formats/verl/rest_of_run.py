@@ -83,10 +83,11 @@ def _loaders_of_ranks(move: RunMove, files: StepFiles) -> KeptFiles:
     counts = {_counts(state) for state in states}
     if len(counts) > 1:
         raise InputError("They are at different places in the data.")
-    batches, samples = counts.pop()
-    if samples * loaders % (max(batches, 1) * new_loaders):
-        raise InputError(f"{new_loaders} ranks cannot share {samples * loaders} samples in {batches} equal batches.")
-    _main(states[0])["_sampler_iter_state"][_SAMPLES] = samples * loaders // new_loaders
+    batches, samples_of_each = counts.pop()
+    samples = samples_of_each * loaders
+    if samples % (max(batches, 1) * new_loaders):
+        raise InputError(f"{new_loaders} ranks cannot share {samples} samples in {batches} equal batches.")
+    _main_process(states[0])["_sampler_iter_state"][_SAMPLES] = samples // new_loaders
     return KeptFiles(dict.fromkeys(_loader_paths(new_loaders), torchzip.small_archive(states[0])))
 
 
@@ -99,7 +100,7 @@ def _loader_state(file: Carried) -> Any:
     return plain(archive.value, archive.name)
 
 
-def _main(state: Any) -> Any:
+def _main_process(state: Any) -> Any:
     """A loader with worker processes keeps its own part in a snapshot, beside theirs."""
     return state["_snapshot"]["_main_snapshot"] if "_snapshot" in state else state
 
@@ -107,15 +108,20 @@ def _main(state: Any) -> Any:
 def _counts(state: Any) -> tuple[int, int]:
     """The batches and the samples that a loader has given out, if they are all that its place depends on."""
     try:
-        main = _main(state)
-        parts = [main, *state.get("_snapshot", {}).get("_worker_snapshots", {}).values()]
-        counts = (main["_sampler_iter_yielded"], main["_sampler_iter_state"][_SAMPLES])
-        is_known = len(main["_sampler_iter_state"]) == 1 and all(type(count) is int for count in counts)
-        if is_known and all(part.get(name) is None for part in parts for name in _OF_THE_DATA_SET):
+        main = _main_process(state)
+        workers = state.get("_snapshot", {}).get("_worker_snapshots", {}).values()
+        sampler = main["_sampler_iter_state"]
+        counts = (main["_sampler_iter_yielded"], sampler[_SAMPLES])
+        only_counts = len(sampler) == 1 and all(type(count) is int for count in counts)
+        if only_counts and not any(map(_has_state_of_the_data_set, (main, *workers))):
             return counts
     except (LookupError, TypeError, AttributeError):
         pass
     raise InputError("Their data set or their sampler has a state of its own, which belongs to a rank.")
+
+
+def _has_state_of_the_data_set(process: Any) -> bool:
+    return any(process.get(name) is not None for name in _OF_THE_DATA_SET)
 
 
 REST = RestOfRun(
