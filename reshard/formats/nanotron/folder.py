@@ -13,6 +13,7 @@ METADATA = "checkpoint_metadata.json"
 TRACKER = "latest.txt"
 WEIGHTS = "model/"
 SIDE_FILES = "huggingface/"
+ARRAY = "data"  # the one key of every file of weights
 _FILE = re.compile(
     r"model/(?P<module>(?:\w+/)+)model_(?P<leaf>\w+?)"
     r"(?:_pp-rank-(?P<pp>\d{1,4})-of-(?P<pp_size>\d{1,4})"

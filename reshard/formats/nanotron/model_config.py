@@ -115,7 +115,8 @@ def write_config(arch: Arch, interleaved: bool, hf_config: Config) -> dict[str, 
 
 def differences(first: Arch, second: Arch) -> dict[str, tuple[Any, Any]]:
     """The fields that make them compute differently, each with both its values."""
-    return {n: (first.get(n), second.get(n)) for n in first.differences(second) if n != "max_positions"}
+    fields = [field for field in first.differences(second) if field != "max_positions"]
+    return {field: (first.get(field), second.get(field)) for field in fields}
 
 
 def _refuse_unconvertible(config: Config, name: str) -> None:

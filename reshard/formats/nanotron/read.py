@@ -10,7 +10,7 @@ from reshard.containers import safetensors
 from reshard.dtypes import PLAIN_FLOATS
 from reshard.errors import InputError
 from reshard.formats.nanotron import params, slices
-from reshard.formats.nanotron.folder import MODEL_CONFIG, ShareRank
+from reshard.formats.nanotron.folder import ARRAY, MODEL_CONFIG, ShareRank
 from reshard.formats.nanotron.identify import NanotronModel, identify, train_step
 from reshard.formats.nanotron.legal import tp_fault
 from reshard.formats.nanotron.shards import Shards, find_shards, layers_by_stage
@@ -20,7 +20,6 @@ from reshard.storage import FileInfo, Reader
 from reshard.storage.parallel import for_each
 
 FORMAT = "nanotron"
-ARRAY = "data"  # the one key of every file
 _DROPPED = {"optimizer": OPTIMIZER_DROPPED, "lr_scheduler": STATE_DROPPED, "random": STATE_DROPPED}
 
 

@@ -13,9 +13,8 @@ from reshard.containers.documents import json_bytes
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.nanotron import legal, model_config, params, slices
-from reshard.formats.nanotron.folder import MODEL_CONFIG, SIDE_FILES, ShareRank, path_of
+from reshard.formats.nanotron.folder import ARRAY, MODEL_CONFIG, SIDE_FILES, ShareRank, path_of
 from reshard.formats.nanotron.params import ParamSlot
-from reshard.formats.nanotron.read import ARRAY
 from reshard.layout import Layout
 from reshard.model import Arch
 from reshard.text import ranges_text
@@ -26,7 +25,7 @@ VERSION = "1.5"  # of later ones
 
 def write(contents: Contents, writing: WriteOptions) -> Target:
     model = contents.model
-    arch = contents.model.arch
+    arch = model.arch
     layout = writing.layout
     legal.check_model(arch)
     legal.check_layout(arch, layout)
@@ -76,14 +75,20 @@ def _files(contents: Contents, writing: WriteOptions, slot: ParamSlot, stage: in
     shares = [_arrays(contents, slot, tp, len(ranks)) for tp in range(len(ranks))]
     records = [slices.record(param, rank.tp, len(ranks), version) if rank else {} for rank in ranks]
     headers = [safetensors.header_bytes([(ARRAY, shares[0][0].dtype, shape)], record) for record in records]
+    # Shares of the columns draw on the same source rows. With headers of one length, they are cut at the same rows.
+    is_by_columns = param.parallel == "row"
     length = max(map(len, headers))
     for rank, header, arrays in zip(ranks, headers, shares, strict=True):
-        # Shares of the columns draw on the same source rows. With headers of one length, they are cut at the same rows.
-        padded = (length - 8).to_bytes(8, "little") + header[8:].ljust(length - 8)
         path = path_of(slot.name, rank)
-        siblings = param.parallel == "row"
-        whole = not siblings and length + sum(map(len, arrays)) <= writing.parts.largest
-        yield OutFile(path, [FileSection(slot.name if siblings else path, [padded, *arrays])], whole)
+        section = FileSection(slot.name if is_by_columns else path, [_lengthened(header, length), *arrays])
+        fits_one_part = length + sum(map(len, arrays)) <= writing.parts.largest
+        yield OutFile(path, [section], fits_one_part and not is_by_columns)
+
+
+def _lengthened(header: bytes, length: int) -> bytes:
+    """A safetensors header of this many bytes. Its first 8 give the size of its JSON, which may end in spaces."""
+    size = length - 8
+    return size.to_bytes(8, "little") + header[8:].ljust(size)
 
 
 def _arrays(contents: Contents, slot: ParamSlot, rank: int, ranks: int) -> list[OutArray]:
