@@ -57,7 +57,7 @@ def _require_known_names(model: Description) -> None:
     renamed = {family.model_type for family in BUILT_IN if family.in_memory.renames}
     if model_type not in SHOWN or (language != model_type and language in renamed):
         raise InputError(
-            f"Nothing has shown which names PEFT looks for in this {model_type}. Merge the adapter, with --to hf."
+            f"reshard does not know which names PEFT looks for in this {model_type}. Merge the adapter, with --to hf."
         )
 
 

@@ -37,12 +37,12 @@ def read(
 ) -> Checkpoint:
     """The checkpoint whose tensors go by their keys. `error` says why the model has no family."""
     config = (reading.like or side_files).config() or {}
-    released = _released_keys(reading.like)
-    table = _tied_table(arrays, config, released)
+    published = _published_keys(reading.like)
+    table = _tied_table(arrays, config, published)
     kept = dict(arrays)
     if table is not None:
         del kept[HEAD]
-    _require_names_of_files(store, kept, config, released, error)
+    _require_names_of_files(store, kept, config, published, error)
     checkpoint = hf.by_key(store, side_files, lambda: kept, reading, error)
     if table is None:
         return checkpoint
@@ -59,32 +59,32 @@ def read(
     return checkpoint
 
 
-def _released_keys(like: SideFiles | None) -> set[str]:
+def _published_keys(like: SideFiles | None) -> set[str]:
     """The keys of the weights that lie beside the config of --like, if any do."""
     configs = list((like or SideFiles()).only([CONFIG]).origins())
     return set(listed_keys(configs[0].store)) if configs else set()
 
 
-def _tied_table(arrays: Arrays, config: Mapping[str, Any], released: set[str]) -> str | None:
+def _tied_table(arrays: Arrays, config: Mapping[str, Any], published: set[str]) -> str | None:
     """The key of the embedding, if the stored head is only that under another name."""
     if HEAD not in arrays:
         return None
     tables = [key for key in arrays if EMBEDDING.fullmatch(key) and _alike(arrays, key, HEAD)]
     if len(tables) != 1:
         return None
-    if released:
-        return None if HEAD in released else tables[0]
+    if published:
+        return None if HEAD in published else tables[0]
     if config.get("tie_word_embeddings") or arrays[HEAD] == arrays[tables[0]]:
         return tables[0]
     return None
 
 
 def _require_names_of_files(
-    store: Reader, arrays: Arrays, config: Mapping[str, Any], released: set[str], error: NoFamilyError
+    store: Reader, arrays: Arrays, config: Mapping[str, Any], published: set[str], error: NoFamilyError
 ) -> None:
     """Refuse keys that may be those of the model in memory, and not those that its files have."""
-    if released:
-        unshared = sorted(released ^ arrays.keys())
+    if published:
+        unshared = sorted(published ^ arrays.keys())
         if unshared:
             raise InputError(
                 f"{store.url} and --like do not both have {some(unshared)}, and no family relates the two. {error}"
@@ -93,8 +93,8 @@ def _require_names_of_files(
     fused = any(key.endswith("experts.gate_up_proj") for key in arrays)  # as transformers 5 holds any model's
     if fused or config.get("model_type") in RENAMED:
         raise InputError(
-            f"transformers may hold the tensors of {store.url} under other names than its files have. If a release of "
-            f"this model has the same keys, give its folder as --like. Otherwise it needs a family. {error}"
+            f"transformers may hold the tensors of {store.url} under other names than its files have. If the published "
+            f"model has the same keys, give its folder as --like. Otherwise it needs a family. {error}"
         )
 
 

@@ -76,7 +76,7 @@ def _folder_beside(weights: Reader) -> tuple[Reader, Files]:
 
 
 def _read(store: Reader, index: dcp.Index, keys: list[str], trainer: str) -> SavedState:
-    saved = _sorted(keys)
+    saved = _by_owner(keys)
     if not saved.state:
         raise InputError("The optimizer has not made a step yet.")
     if any(owner.isdigit() for owner in saved.state):
@@ -98,13 +98,13 @@ def _read(store: Reader, index: dcp.Index, keys: list[str], trainer: str) -> Sav
     return SavedState({role: unwrapped(by_key) for role, by_key in moments.items()}, training)
 
 
-def _sorted(keys: list[str]) -> _KeysByOwner:
+def _by_owner(keys: list[str]) -> _KeysByOwner:
     saved = _KeysByOwner({}, {})
     optimizers = set()
     for match in filter(None, map(_KEY.fullmatch, keys)):
         optimizers.add(match["optimizer"])
-        by_owner = saved.state if match["part"] == "state" else saved.groups
-        by_owner.setdefault(match["owner"], {})[match["name"]] = match.string
+        part = saved.state if match["part"] == "state" else saved.groups
+        part.setdefault(match["owner"], {})[match["name"]] = match.string
     if len(optimizers) > 1:
         raise InputError(f"It is that of several optimizers: {some(sorted(optimizers))}.")
     return saved
@@ -127,6 +127,6 @@ def _group(store: Reader, index: dcp.Index, keys: Mapping[str, str]) -> dict[str
         if name in ("params", "param_names"):
             continue
         if key not in index.objects:
-            raise InputError(f"{key} is a tensor, and reshard carries only numbers and text.")
+            raise InputError(f"{key} is a tensor, and reshard copies only numbers and text.")
         group[name] = plain(dcp.read_object(store, index.objects[key]).value, key)
     return group

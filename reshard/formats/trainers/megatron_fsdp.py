@@ -35,8 +35,8 @@ def read(store: Reader, files: Files, reading: ReadOptions, index: dcp.Index) ->
     fused = [key for key in tensors if _FUSED.search(key) and not key.startswith("optimizer.")]
     if fused and unpickle.fields(common.get("args")).get("tensor_model_parallel_size") != 1:
         raise InputError(
-            f"{store.url} holds {some(fused)} in one piece, and nothing has shown how tensor parallel ranks order its "
-            "rows in this format. Load it in the job that wrote it, and save it with --ckpt-format torch_dist."
+            f"{store.url} holds {some(fused)} in one piece, and reshard does not know how tensor parallel ranks order "
+            "its rows in this format. Load it in the job that wrote it, and save it with --ckpt-format torch_dist."
         )
     objects = {key: blob for key, blob in index.objects.items() if key not in common}
     checkpoint, _ = from_index(store, files, reading, dcp.Index(tensors, objects), common)
