@@ -14,6 +14,7 @@ from reshard.forward import modules
 from reshard.forward.driver import preflight, sizing
 from reshard.forward.driver.data import parse
 from reshard.forward.driver.evaluate import Settings, evaluate
+from reshard.forward.modules.kinds import KINDS
 from reshard.forward.rank.hf import model as hf
 from reshard.layout import Layout
 from tests.forward import block_kinds
@@ -249,8 +250,8 @@ def test_the_tests_for_a_real_gpu_have_every_kind_of_block(tmp_path):
         used += modules.kinds_used(open_side(tmp_path / family / "out").megatron_args)
         for layer in hf.decoder(hf.build_empty(open_side(source), torch.float32)).layers:
             compared |= {kind.module for kind in modules.children(layer, "transformers").values()}
-    assert [kind.title for kind in modules.KINDS if kind.stand_ins and kind not in used] == []
-    assert {kind.module for kind in modules.KINDS if kind.transformers} == compared
+    assert [kind.title for kind in KINDS if kind.stand_ins and kind not in used] == []
+    assert {kind.module for kind in KINDS if kind.transformers} == compared
 
 
 def test_make_test_gpu_can_be_rehearsed_and_says_what_did_not_run():

@@ -9,7 +9,8 @@ import statistics
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from reshard.forward.modules import FAR, MODULES, PARTS, REACH, unknown
+from reshard.forward.modules import MODULES, PARTS, unknown
+from reshard.forward.modules.kinds import FAR, REACH
 from reshard.forward.records import EMBEDDING, FIRST_BLOCK, PROJECTOR, Errors, Mismatch, layer_of_step
 
 # The frameworks order fp32 sums and compute rotary angles differently. See docs/contributing/forward-check.md.

@@ -6,7 +6,8 @@ import numpy as np
 
 from reshard.dtypes import Values
 from reshard.forward.logits import relative, root_mean_square, usual_size
-from reshard.forward.modules import FAR, FUSABLE, REACH
+from reshard.forward.modules import FUSABLE
+from reshard.forward.modules.kinds import FAR, REACH
 from reshard.forward.records import UNCHOSEN, Errors, FarRows, Trace, Trial
 
 # Each row of these comes from weights of its own, and one wrong row must not be averaged away.

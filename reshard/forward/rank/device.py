@@ -12,7 +12,7 @@ from typing import Any
 from reshard.errors import InputError, ReshardError
 from reshard.forward.frameworks import lacking, require_frameworks
 from reshard.forward.group import Shelf, failure
-from reshard.forward.modules import KINDS
+from reshard.forward.modules.kinds import KINDS
 from reshard.forward.rank import heap
 from reshard.forward.rank.packages import TRANSFORMER_ENGINE, engine_fault, has_megatron, has_transformer_engine, hide
 from reshard.gc import gc_paused

@@ -17,7 +17,8 @@ from reshard.containers.blob import Blob, row_major
 from reshard.containers.sharded import Sharded
 from reshard.dtypes import DTYPES, PLAIN_FLOATS
 from reshard.errors import InputError
-from reshard.forward.modules import IN_FP32, KINDS
+from reshard.forward.modules import IN_FP32
+from reshard.forward.modules.kinds import KINDS
 from reshard.forward.rank.ahead import Extent, extents_of
 from reshard.forward.records import Precision
 from reshard.storage import FileInfo, Reader

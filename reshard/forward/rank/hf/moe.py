@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from reshard.forward.modules import MLPS
+from reshard.forward.modules.kinds import MLPS
 from reshard.forward.rank.peers import Peers
 from reshard.forward.rank.runner import replacing
 from reshard.forward.rank.tap import SKETCH, Tap, sketch

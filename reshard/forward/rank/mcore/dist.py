@@ -14,7 +14,7 @@ from reshard.containers.megatron_state import COMMON, COMMON_ITEM, is_training_s
 from reshard.errors import InputError, some
 from reshard.forward import configs
 from reshard.forward.arguments import DROPS_STATES
-from reshard.forward.modules import HEAD
+from reshard.forward.modules.axes import HEAD
 from reshard.forward.rank.ahead import Extent
 from reshard.forward.rank.mcore.loader import MegatronLoader, WantedBox
 from reshard.forward.rank.mcore.source import Complain, Filling, Source, WantedWeight, spellings

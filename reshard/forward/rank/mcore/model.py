@@ -25,6 +25,7 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 from reshard.errors import InputError
 from reshard.forward import configs, modules
 from reshard.forward.arguments import PATTERN, UNTIED, Args, table_rows
+from reshard.forward.modules.kinds import Kind
 from reshard.forward.rank.mcore import hybrid
 from reshard.forward.rank.mcore.config import build_refused, configure
 from reshard.forward.rank.mcore.stand_ins import layers
@@ -133,7 +134,7 @@ def weights(chunk: Any) -> dict[str, Any]:
     return {name: value for name, value in chunk.state_dict().items() if not name.endswith("_extra_state")}
 
 
-def _kinds(side: Side, tp: int) -> list[modules.Kind]:
+def _kinds(side: Side, tp: int) -> list[Kind]:
     return modules.kinds_used({**side.megatron_args, "tensor_model_parallel_size": tp})
 
 

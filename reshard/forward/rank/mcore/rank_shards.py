@@ -9,7 +9,7 @@ from megatron.core import parallel_state as mpu
 from reshard.containers.blob import Blob
 from reshard.forward import configs
 from reshard.forward.arguments import PATTERN, UNTIED, table_rows
-from reshard.forward.modules import FINAL_NORM, HEAD, TABLE
+from reshard.forward.modules.axes import FINAL_NORM, HEAD, TABLE
 from reshard.forward.rank.mcore import hybrid
 from reshard.forward.rank.mcore.model import placement
 from reshard.forward.rank.mcore.rank_files import MpRankFiles, Seat

@@ -14,7 +14,7 @@ from megatron.core import parallel_state as mpu
 
 from reshard.errors import some
 from reshard.forward import configs
-from reshard.forward.modules import TABLE
+from reshard.forward.modules.axes import TABLE
 from reshard.forward.rank.ahead import Extent, extents_of
 from reshard.forward.rank.mcore.rank_files import MpRankFiles, Seat
 from reshard.forward.rank.mcore.rank_shards import ShardFinder, StoredCopy

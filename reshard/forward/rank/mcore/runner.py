@@ -9,7 +9,8 @@ import torch
 from megatron.core import parallel_state as mpu
 
 from reshard.forward import configs
-from reshard.forward.modules import POSITIONS, kinds_used
+from reshard.forward.modules import kinds_used
+from reshard.forward.modules.axes import POSITIONS
 from reshard.forward.rank.language import LanguageRunner
 from reshard.forward.rank.loads import WeightLoad, slabs_of
 from reshard.forward.rank.mcore import groups, hybrid, moe, schedule

@@ -9,6 +9,7 @@ from megatron.core import parallel_state
 
 from reshard.forward import modules
 from reshard.forward.arguments import PATTERN
+from reshard.forward.modules.axes import REPLICATED, Sharding
 from reshard.forward.rank.ahead import Extent
 from reshard.forward.rank.mcore import hybrid
 from reshard.forward.rank.mcore.model import weights
@@ -35,7 +36,7 @@ class WantedWeight(NamedTuple):
     layer: int | None  # counted over the whole model, as is the expert
     expert: int | None
     empty: Tensor
-    sharding: modules.Sharding
+    sharding: Sharding
     path: str = ""  # of its layer in the chunk, or of its experts
     position: int | None = None  # of that layer among Megatron's own, in the decoder
     rows: range | None = None  # of this rank's share of a table, where only a slab is meant
@@ -129,7 +130,7 @@ def list_weights(chunks: list[Any], classifier: bool) -> list[WantedWeight]:
             if (index, name) in in_layers:
                 continue
             is_score = classifier and name.startswith("output_layer.")
-            sharding = modules.REPLICATED if is_score else modules.outer_sharding(name)
+            sharding = REPLICATED if is_score else modules.outer_sharding(name)
             wanted.append(WantedWeight(index, name, name, None, None, empty, sharding))
     return wanted
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from reshard.forward.modules import HEAD, TABLE
+from reshard.forward.modules.axes import HEAD, TABLE
 from reshard.forward.rank.ahead import Extent
 from reshard.forward.rank.loads import WeightLoad
 from reshard.forward.rank.mcore.source import Filling, Source, WantedWeight

@@ -8,6 +8,7 @@ from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from reshard.forward import modules
+from reshard.forward.modules.axes import Sharding
 from reshard.forward.rank.tensors import Tensor
 from reshard.forward.rank.vision.network import Network
 
@@ -18,7 +19,7 @@ class MegatronNetwork(Network):
     returns_tuple = True
     adds_bias = True
 
-    def sharding(self, name: str) -> modules.Sharding:
+    def sharding(self, name: str) -> Sharding:
         return modules.tower_sharding(name)
 
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from reshard.forward import modules
+from reshard.forward.modules.axes import REPLICATED, Sharding
 from reshard.forward.rank.tensors import Tensor
 from reshard.forward.rank.vision.image import Image
 
@@ -36,9 +36,9 @@ class Network(ABC):
         """A weight, from its rows of the stored tensor."""
         return rows
 
-    def sharding(self, name: str) -> modules.Sharding:
+    def sharding(self, name: str) -> Sharding:
         """How TP cuts a stored tensor."""
-        return modules.REPLICATED
+        return REPLICATED
 
     def is_padding(self, name: str) -> bool:
         """Whether this rank's share of the weight is all dummy heads, and so rightly zero."""
