@@ -58,6 +58,10 @@ def _verdict(answer: dict, unread: tuple[str, ...], error: float | None = None, 
     )
 
 
+class EngineError(Exception):
+    """The engine did not start, or a script failed. Its log has what the workers said."""
+
+
 class Engine:
     """vLLM or SGLang. `name` is its value of --loader."""
 
@@ -88,6 +92,17 @@ class Engine:
             return _verdict(answer, unread)
         error = reference.error(torch.tensor(answer["logits"]), _wanted(against, folder))
         return _verdict(answer, unread, error, tolerance or TOLERANCES[options.get("dtype", "float32")])
+
+    def session(self, folder: Path, steps: list[list], environment: dict | None = None, **options: object) -> list:
+        """The result of each step, after a start that must succeed. See inside/vllm/sessions.py."""
+        return self.steps_of("session", folder=folder, options=options, steps=steps, environment=environment or {})
+
+    def steps_of(self, job: str, **arguments: object) -> list:
+        """The results of a job that must not fail."""
+        answer = self._process.run(job, **arguments)
+        if answer["failure"]:
+            raise EngineError(f"{answer['failure']}\n{answer['trace']}")
+        return answer["steps"]
 
     def load_parts(self, folder: Path, **options: object) -> Verdict:
         """Every key must be read, by the model with its tower or by the MTP draft model."""

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.engines.installed import site_folder
 from tests.support.offline import ROOT
 
 PYTHON = ROOT / ".tools/engines/bin/python"
@@ -26,7 +27,6 @@ SETTINGS = {
     "VLLM_CONFIGURE_LOGGING": "0",
     "TORCHDYNAMO_DISABLE": "1",
     "OMP_NUM_THREADS": "1",
-    "PYTHONPATH": str(ROOT),
     # Compiling the engines takes longer than importing them, so the bytecode is kept.
     "PYTHONDONTWRITEBYTECODE": "",
     "PYTHONPYCACHEPREFIX": str(ROOT / ".tools/engines-bytecode"),
@@ -42,6 +42,11 @@ def require_installed() -> None:
     pytest.skip(message)
 
 
+def environment(folder: Path) -> dict[str, str]:
+    """For a process of an engine that has reshard installed beside it."""
+    return os.environ | SETTINGS | {"PYTHONPATH": f"{site_folder(folder / 'site')}{os.pathsep}{ROOT}"}
+
+
 class EngineProcess:
     def __init__(self, engine: str, folder: Path) -> None:
         require_installed()
@@ -51,7 +56,7 @@ class EngineProcess:
             self._process = subprocess.Popen(
                 [PYTHON, "-m", "tests.engines.inside.server", engine],
                 cwd=folder,
-                env=os.environ | SETTINGS,
+                env=environment(folder),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

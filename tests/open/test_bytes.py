@@ -11,6 +11,7 @@ from tests.engines import wide_twins
 from tests.formats.trainers import saves
 from tests.open.comparing import assert_as_converted, assert_as_exported, refusal_of_both, same_slice
 from tests.support import any_type, golden, plain_model, tiny, weights
+from tests.support.offline import ROOT
 
 
 def archives(folder):
@@ -103,6 +104,19 @@ def test_adapters(name, adapter, tmp_path):
     assert_as_converted(root / "hf", tmp_path, adapter=root / adapter)
 
 
+def test_parts_filled_from_another_model(tmp_path):
+    base = wide_twins.save(tmp_path / "base", "glm4_moe", num_nextn_predict_layers=1)
+    reshard.convert(base, tmp_path / "run", "megatron", mtp="drop")
+    assert_as_converted(tmp_path / "run", tmp_path, fill_from=base)
+    assert weights.load(tmp_path / "export").keys() == weights.load(base).keys()
+
+
+def test_deepspeeds_universal_checkpoint(tmp_path):
+    save = saves.unpack("zero2_qwen3_moe", tmp_path)
+    reshard.convert(save.source, tmp_path / "universal", "deepspeed")
+    assert_as_converted(tmp_path / "universal", tmp_path, like=save.twin)
+
+
 def test_master_weights(tmp_path):
     root = golden.unpack("v021_llama_tp2dp2_optim_dp_reshardable", tmp_path)
     assert_as_converted(root / "torch_dist", tmp_path, like=root / "hf", from_master=True)
@@ -162,3 +176,11 @@ def test_a_planted_difference_is_noticed(tmp_path):
     weights.edit(tmp_path / "export", lambda tensors: tensors["lm_head.weight"][7, 3].neg_())
     with reshard.open(source) as model, pytest.raises(AssertionError):
         assert_as_exported(model, tmp_path / "export")
+
+
+def test_the_manuals_example_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    reshard.convert(tiny.save(tmp_path / "model", "llama"), "mcore", "megatron", tp=2)
+    section = (ROOT / "docs/python-api.md").read_text().partition("## Reading tensors")[2]
+    exec(section.partition("```python")[2].partition("```")[0], {"reshard": reshard})
+    assert "lm_head.weight torch.Size([301, 24])" in capsys.readouterr().out

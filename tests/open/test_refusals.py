@@ -1,5 +1,6 @@
 """`open` refuses what `convert --to hf` refuses, in the same words, and hands out no damaged value."""
 
+import json
 import math
 import os
 
@@ -7,6 +8,8 @@ import pytest
 import torch
 
 import reshard
+from reshard.checkpoint.guess import GUESS
+from reshard.families.family import Guess
 from tests.open.comparing import assert_as_converted, refusal_of_both
 from tests.support import golden, tiny, weights
 
@@ -48,6 +51,18 @@ def test_a_setting_that_transformers_would_lose(tmp_path):
     for path in weights.rank_files(run).values():
         weights.edit_rank(path, lambda state: setattr(state["args"], "apply_residual_connection_post_layernorm", True))
     assert "apply_residual_connection_post_layernorm" in refusal_of_both(run, tmp_path)
+
+
+def test_a_guessed_family_opens_only_where_no_forward_check_is_needed(model, tmp_path):
+    reshard.convert(model, tmp_path / "run", "megatron")
+    next((tmp_path / "run").rglob("config.json")).unlink()
+    guess = Guess("other", "LlamaForCausalLM", "llama", {}, {}, {}, [])
+    (model / GUESS).write_text(json.dumps(guess._asdict()))
+    weights.edit_config(model, model_type="other")
+    assert_as_converted(model, tmp_path)
+    assert "needs the model's own family" in refusal_of_both(model, tmp_path, layers=[0])
+    with pytest.raises(reshard.InputError, match="only the forward check proves, and that needs a written target"):
+        reshard.open(tmp_path / "run", like=model)
 
 
 def test_calls_that_only_open_can_get_wrong(model):

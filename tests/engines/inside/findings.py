@@ -14,6 +14,7 @@ class Findings:
     unfilled: list[str] = field(default_factory=list)
     logits: list[list[float]] | None = None
     drafted: dict[str, list[list[float]]] = field(default_factory=dict)  # what parts of an MTP layer gave
+    steps: list = field(default_factory=list)  # the result of each, or its exception as a string
     failure: str = ""
     trace: str = ""
 

@@ -1,5 +1,7 @@
 """Drive SGLang's ModelRunner as its own one-batch benchmark does, with no server."""
 
+import signal
+
 import torch
 from sglang.benchmark import model_batch
 from sglang.srt.configs.device_config import DeviceConfig
@@ -80,6 +82,20 @@ def _drafted(model: torch.nn.Module, rows: dict) -> dict[str, list[list[float]]]
         projected = model._mtp_input_fusion(embeddings, hidden)
         output, _ = merge.mix(inner)
     return {"projected": projected.tolist(), "output": output.tolist()}
+
+
+def run_script(findings: Findings, script: str, then: str) -> None:
+    """`then` is run after a user's script, and leaves what it finds in `found`."""
+    from tests.engines.inside.sglang import recipe
+
+    @replaces(loader)
+    def _initialize_model(*args, **kwargs):
+        model = _initialize(*args, **kwargs)
+        layers.stand_in(model)
+        return model
+
+    signal.alarm(120)
+    findings.steps = recipe.run(script, OPTIONS, then)["found"]
 
 
 def load_parts(findings: Findings, folder: str, mtp: bool, options: dict, rows: dict | None = None) -> None:

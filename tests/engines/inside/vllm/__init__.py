@@ -31,3 +31,4 @@ def _prepare_platform() -> None:
 _prepare_torch()
 stub_modules("torchvision", "cv2", "numba", "torchaudio", "torchcodec")
 _prepare_platform()
+importlib.import_module("vllm.plugins").load_general_plugins()  # before its loaders are imported, as `vllm serve` does

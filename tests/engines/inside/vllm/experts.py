@@ -51,6 +51,10 @@ def run_experts(layer, x, topk_weights, topk_ids, **_) -> torch.Tensor:
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in topk_ids.unique().tolist():
         rows, choice = torch.where(topk_ids == expert)
+        if layer.expert_map is not None:  # under EP, this rank's number for it
+            expert = int(layer.expert_map[expert])
+        if expert < 0:
+            continue
         share = topk_weights[rows, choice, None]
         hidden = x[rows].float()
         if layer.apply_router_weight_on_input:

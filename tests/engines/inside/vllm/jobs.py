@@ -1,6 +1,11 @@
 """Drive vLLM through its own LLM class, in one process."""
 
+import functools
+import multiprocessing
+import os
+import signal
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from vllm import LLM, SamplingParams
@@ -22,6 +27,7 @@ from tests.engines.inside.vllm import (  # noqa: F401  (each patches vLLM)
     layers,
     paged_attention,
     recurrent,
+    sessions,
     twins,
 )
 
@@ -125,16 +131,85 @@ def _drafted(model: torch.nn.Module, rows: dict) -> dict[str, list[list[float]]]
     return {"output": output.tolist()}
 
 
+def _prepare_workers(environment: dict, zeroed: bool = False) -> None:
+    """For the plug-in's tests. The weights are not watched, since that would read them whole."""
+
+    @replaces(BaseModelLoader)
+    def create_model(self, *args, **kwargs):
+        model = _create_model(self, *args, **kwargs)
+        layers.stand_in(model)
+        if zeroed:  # so that what no loader fills is the same each time
+            for parameter in model.parameters():
+                parameter.data.zero_()
+        return model
+
+    signal.alarm(sessions.PATIENCE)
+    os.environ.update(environment)
+    sessions.prepare()
+
+
+def session(findings: Findings, folder: str, options: dict, steps: list[list], environment: dict) -> None:
+    """Each step is a method of Session, and its arguments."""
+    _prepare_workers(environment)
+    llm = LLM(folder, **(OPTIONS | SERVING | options))
+    findings.loaded = True
+    for name, *arguments in steps:
+        try:
+            findings.steps.append(getattr(sessions.Session(llm), name)(*arguments))
+        except Exception as failure:
+            findings.steps.append(f"{type(failure).__name__}: {failure}")
+            if name == "logits":  # the engine has died, and would not answer
+                break
+    llm.llm_engine.engine_core.engine_core.model_executor.shutdown()  # or its workers would outlive the job
+
+
+def over_http(findings: Findings, words: list[str], requests: list[list], environment: dict) -> None:
+    """Start `vllm serve` with these words, and send it each path and body."""
+    from tests.engines.inside.vllm import api_server
+
+    _prepare_workers(environment)
+    with api_server.serving([*words, *api_server.flags_of(OPTIONS | SERVING)]) as url:
+        findings.steps = [api_server.send(url, *request) for request in requests]
+
+
+def parameters(findings: Findings, folder: str, mtp: bool, options: dict) -> None:
+    """The digests of each rank's parameters, with the tower and the draft model. No engine is started."""
+    _prepare_workers({}, zeroed=True)
+    size = options.get("tensor_parallel_size", 1)
+    forking = multiprocessing.get_context("fork")
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(size, forking) as ranks:
+        load = functools.partial(_parameters_of_rank, folder, mtp, options, f"file://{scratch}/store")
+        findings.steps = list(ranks.map(load, range(size)))
+
+
+def _parameters_of_rank(folder: str, mtp: bool, options: dict, store: str, rank: int) -> list[dict[str, str]]:
+    from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
+
+    signal.alarm(sessions.PATIENCE)
+    config = _parts_config(folder, mtp, options)
+    with set_current_vllm_config(config):
+        init_worker_distributed_environment(config, rank, store, rank, "gloo")
+        models = [get_model(vllm_config=config)]
+        if config.speculative_config:
+            draft = config.speculative_config.draft_model_config
+            models.append(get_model(vllm_config=config, model_config=draft, prefix="" if mtp else "draft_model"))
+    return [sessions.digests_of(model) for model in models]
+
+
+def _parts_config(folder: str, mtp: bool, options: dict) -> VllmConfig:
+    VllmConfig._get_standalone_cpu_model_runner_unsupported_features = lambda self: []  # no runner is made here
+    if mtp:
+        options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}} | options
+    return EngineArgs(model=folder, **(OPTIONS | options)).create_engine_config()
+
+
 def load_parts(findings: Findings, folder: str, mtp: bool, options: dict, rows: dict | None = None) -> None:
     """Load the model with its tower, and the draft model of `--speculative-config '{"method": "mtp"}'`."""
     from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
-    VllmConfig._get_standalone_cpu_model_runner_unsupported_features = lambda self: []  # no runner is made here
-    if mtp:
-        options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}} | options
     if rows:
         options = {"compilation_config": SERVING["compilation_config"]} | options
-    config = EngineArgs(model=folder, **(OPTIONS | options)).create_engine_config()
+    config = _parts_config(folder, mtp, options)
     with set_current_vllm_config(config), tempfile.TemporaryDirectory() as scratch:
         init_worker_distributed_environment(config, 0, f"file://{scratch}/store", 0, "gloo")
         _watch_next_model(findings)
