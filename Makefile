@@ -45,6 +45,7 @@ lint: .venv/.installed
 
 bench: .venv/.installed
 	scripts/install-servers minio
+	scripts/install-engines
 	benchmarks/install
 	$(DOWNLOAD) ibm-granite/granite-3.1-1b-a400m-instruct
 	scripts/offline python -m benchmarks $(ARGS)
