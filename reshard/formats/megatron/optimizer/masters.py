@@ -1,5 +1,6 @@
 """Say what the tensors are that a precision-aware optimizer saved as its master weights."""
 
+import heapq
 import math
 from collections.abc import Mapping
 
@@ -9,12 +10,15 @@ from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.optimizer import MASTER, Inferred, Optimizer, State
 from reshard.checkpoint.tensors import LogicalTensor, Stored
 from reshard.containers.elements import read_elements
+from reshard.dtypes import Values
 from reshard.encodings.remainder import NARROW, WEIGHT, could_be_widened, remainder
 from reshard.errors import InputError
 from reshard.formats.megatron.args import interleaved
 from reshard.formats.megatron.optimizer.precision import StatePrecision, precision_of
+from reshard.storage import Reader
 
 _SAMPLE = 1024  # values of one row
+_MOST_SAMPLED = 16  # master weights
 
 
 def with_true_masters(checkpoint: Checkpoint, saved: Optimizer) -> Optimizer:
@@ -57,11 +61,21 @@ def _are_remainders(checkpoint: Checkpoint, masters: Mapping[str, LogicalTensor]
         return True
     if not masters or not (precision.remainders or precision.aware is None):
         return False
-    largest = max((master.main for master in masters.values()), key=lambda stored: math.prod(stored.shape))
-    blob, piece = largest.parts[0]
-    count = min(piece.box.shape[1], _SAMPLE) if piece.column_step == 1 else 1
-    values = read_elements(checkpoint.store, blob, piece.offset, piece.offset + count).view(np.float32)
-    return could_be_widened(values) if values.any() else precision.remainders
+    stored = (master.main for master in masters.values())
+    for master in heapq.nlargest(_MOST_SAMPLED, stored, key=lambda master: math.prod(master.shape)):
+        values = _sample(checkpoint.store, master)
+        if values.any():  # zeros are both a padding token's weights, and the remainders of a row that has not moved
+            return could_be_widened(values)
+    return True  # the workers refuse remainders that are not whole numbers, and nothing would catch the other mistake
+
+
+def _sample(store: Reader, master: Stored) -> Values:
+    """Some values of one row. It is not the first, which an embedding often keeps for its padding token."""
+    blob, piece = master.parts[0]
+    rows, columns = piece.box.shape
+    start = piece.offset + rows // 2 * piece.row_step
+    count = min(columns, _SAMPLE) if piece.column_step == 1 else 1
+    return read_elements(store, blob, start, start + count).view(np.float32)
 
 
 def _with_remainders(checkpoint: Checkpoint, state: State, masters: Mapping[str, LogicalTensor]) -> State:

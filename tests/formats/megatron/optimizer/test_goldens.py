@@ -16,7 +16,7 @@ from reshard.formats.megatron.torch_dist.read import common_state
 from reshard.run.mover import move
 from reshard.storage import open_store
 from reshard.storage.local import LocalStore
-from tests.formats.megatron.optimizer import saved
+from tests.formats.megatron.optimizer import precise, saved
 
 BUCKET = "optimizer.distributed.dp_group_idx_{}."
 # Where the bucket holds the two layers' norms before attention, and the second layer's fc2.
@@ -158,6 +158,43 @@ def test_master_weights_are_not_taken_for_remainders(named, tmp_path, true, newl
     saved.assert_same_state(tmp_path / "out", named)
     assert any("resume without --use-precision-aware-optimizer" in warning for warning in result.warnings)
     assert "--use-precision-aware-optimizer" not in reshard.args(tmp_path / "out").flags
+
+
+def _with_no_word_of_precision(run):
+    config = saved.folder(run) / "run_config.yaml"
+    assert "aware_optimizer: false" in config.read_text()
+    config.write_text(config.read_text().replace("aware_optimizer: false", "aware_optimizer: null"))
+
+
+def _edit_masters(run, words, change):
+    for key, entry in saved.index(run).state_dict_metadata.items():
+        if key.startswith(f"{saved.STATE}param.") and words in key:
+            for chunk in entry.chunks:
+                saved.edit_chunk(run, (key, key), tuple(chunk.offsets), change)
+
+
+def _zero_the_tables(run):
+    """Each chunk of their masters, but for its last row."""
+    for table in ("word_embeddings", "output_layer"):
+        _edit_masters(run, table, lambda chunk: chunk.index_fill(0, torch.arange(len(chunk) - 1), 0))
+
+
+def test_remainders_of_zero_are_not_taken_for_master_weights(named, tmp_path):
+    """A row that training has not moved has these, such as that of a token which never came."""
+    _with_no_word_of_precision(named)
+    _edit_masters(named, "", lambda chunk: torch.full_like(chunk, 3))
+    _zero_the_tables(named)
+    expected = precise.masters(named, "remainders")
+    saved.convert(named, tmp_path / "out", from_master=True)
+    found = saved.tensors(tmp_path / "out")
+    assert [key for key in expected if not torch.equal(found[key][:301], expected[key][:301])] == []
+
+
+def test_master_weights_of_zero_are_not_taken_for_remainders(named, tmp_path):
+    _with_no_word_of_precision(named)
+    _zero_the_tables(named)
+    saved.convert(named, tmp_path / "out")
+    saved.assert_same_state(tmp_path / "out", named)
 
 
 def test_keep_is_refused_where_it_cannot_be_honoured(flat, tmp_path):
