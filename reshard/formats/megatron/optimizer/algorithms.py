@@ -78,7 +78,10 @@ def algorithms_of(settings: Mapping[str, Any]) -> Algorithms:
 def saved_name(run: SavedRun) -> str:
     """The run's value of --optimizer. Saves that name none are Adam's."""
     name = _saved(run).get(OPTIMIZER)
-    return name if isinstance(name, str) and re.fullmatch(r"\w{1,40}", name) else _USUAL
+    if name is None:
+        return _USUAL
+    is_printable = isinstance(name, str) and re.fullmatch(r"\w[\w.-]{0,39}", name)
+    return name if is_printable else "unknown"
 
 
 def title_of(run: SavedRun) -> str:

@@ -105,6 +105,8 @@ def test_the_flags_have_the_settings_that_no_group_holds(muon, tmp_path):
     [
         ({"optimizer": "soap"}, "The run's optimizer is soap"),
         ({"optimizer": "sgd"}, "The run's optimizer is sgd"),
+        ({"optimizer": "adam-mini"}, "The run's optimizer is adam-mini"),
+        ({"optimizer": "my own"}, "The run's optimizer is unknown"),
         ({"optimizer": "lion"}, "no distributed run of Lion"),
         ({"moe_single_grouped_weight": "true"}, "experts were held as one weight"),
         ({"optimizer": "adam"}, "momentum_buffer for .*, which is not Adam's state"),
