@@ -1,6 +1,7 @@
 """Rank files that are laid out alike are interpreted once, and no others are taken for them."""
 
 import pytest
+import torch
 
 import reshard
 from reshard.containers import unpickle
@@ -40,3 +41,22 @@ def test_a_file_with_the_same_pickle_and_other_records_is_read_by_itself(ranks):
     ranks[-1].write_bytes(other.join(run.replace(other, one) for run in runs))
     with pytest.raises(reshard.InputError, match=r"mp_rank_03.* larger than its storage"):
         read(ranks)
+
+
+def edit(path, change):
+    state = torch.load(path, weights_only=False)
+    change(state)
+    torch.save(state, path)
+
+
+def test_a_number_in_the_place_of_a_matrix_is_refused(ranks):
+    key = "decoder.layers.0.self_attention.linear_proj.weight"
+    edit(ranks[0], lambda state: state["model"].update({key: torch.tensor(1.0)}))
+    with pytest.raises(reshard.InputError, match=r"linear_proj\.weight.*shape"):
+        reshard.inspect(ranks[0].parents[2])
+
+
+def test_the_weights_are_read_beside_an_empty_chain_of_optimizers(ranks):
+    edit(ranks[0], lambda state: state.update(optimizer=[]))
+    torch.save({}, ranks[0].with_name("distrib_optim.pt"))
+    assert reshard.inspect(ranks[0].parents[2]).complete

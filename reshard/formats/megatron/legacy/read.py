@@ -169,7 +169,7 @@ def _layout(ranks: list[SavedRank], params: Params, saved_layout: Layout | None,
     ep = 1 + max(rank.ep for rank in ranks)
     widths = _row_parallel_widths(params)
     for key, blob in rank_files.weights_in(rank.file for rank in ranks):
-        if not all(blob.shape):
+        if not blob.shape or not all(blob.shape):  # the mapper refuses it by name
             continue
         parsed = layer_key(key)
         if parsed and parsed.rest in widths:

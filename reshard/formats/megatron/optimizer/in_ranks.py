@@ -40,7 +40,7 @@ def find(checkpoint: Checkpoint, ranks: list[SavedRank]) -> Optimizer | None:
     if not saved and not size:
         return None
     entries = chain(saved)
-    kind = NOT_DISTRIBUTED if "state" in inner(entries[0]) else RANK_BUFFERS
+    kind = NOT_DISTRIBUTED if entries and "state" in inner(entries[0]) else RANK_BUFFERS
     if kind == NOT_DISTRIBUTED:  # nearly all that the files hold beside the weights
         blobs = {blob for _, blob in weights_in(rank.file for rank in ranks)}
         size = sum(files[rank.file.path].size for rank in ranks) - sum(blob.nbytes for blob in blobs)
