@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.details import FormatDetails
-from reshard.checkpoint.gaps import ignored_keys
+from reshard.checkpoint.gaps import ignored_keys, lost_settings
 from reshard.checkpoint.run_state import PADDING_ROWS
 from reshard.checkpoint.saved_run import SavedRun, Saver
 from reshard.checkpoint.target import Contents, OutFile, Target, WriteOptions
@@ -25,6 +25,7 @@ from reshard.formats.megatron.optimizer.resuming import resumed_args
 from reshard.formats.megatron.parallel import checked_stages
 from reshard.formats.megatron.params import Params
 from reshard.formats.megatron.rank_table import rank_table
+from reshard.gaps import Gap
 from reshard.model import Arch
 
 T = TypeVar("T")
@@ -83,7 +84,9 @@ class TargetCommonState:
         arch = self._params.arch
         run = self._contents.saved_run
         if self._familyless:
-            return familyless.saved_args(arch)
+            unknown = _unknown_args(self._contents.model, run)
+            copied = {name: value for name, value in unknown.items() if _is_plain(value) or _is_plain_dict(value)}
+            return copied | familyless.saved_args(arch)
         args = language_args(self._contents.model, run.args) | kept_args(self._params, run.args)
         if _keeps_mrope(arch, run):
             args["position_embedding_type"] = "mrope"
@@ -97,9 +100,6 @@ class TargetCommonState:
         """The whole target, from a format's files, whose paths are relative to the iteration's folder."""
         model = self._contents.model
         side = {SIDE_FILES + name: data for name, data in model.side_files.with_config(model.config).items()}
-        differences = []
-        if not self._familyless:
-            differences = gaps.of_target(model, self._params.build, self._args_in_force(), self._same_job)
         return Target(
             files=[file._replace(path=f"{self.folder}/{file.path}") for file in files],
             small_files=self._below(side | small | self._run_config()),
@@ -108,8 +108,15 @@ class TargetCommonState:
             ranks=rank_table(self._params, self._layout, self.stages, self.vocab_rows, self.dtype, self.args),
             warnings=caveats(model),
             choices=self._details.as_text(),
-            gaps=differences,
+            gaps=self._gaps(),
         )
+
+    def _gaps(self) -> list[Gap]:
+        model = self._contents.model
+        if not self._familyless:
+            return gaps.of_target(model, self._params.build, self._args_in_force(), self._same_job)
+        unknown = _unknown_args(model, self._contents.saved_run)
+        return lost_settings("the target's arguments", [name for name in unknown if name not in self.args])
 
     def _run_config(self) -> dict[str, bytes]:
         """The run_config.yaml, where the source has one to copy or one of Bridge's stock classes builds the model."""
@@ -215,6 +222,18 @@ def _carried(run: SavedRun) -> dict[str, Any]:
         if _is_plain(value):
             carried[name] = value
     return carried
+
+
+def _unknown_args(model: Description, run: SavedRun) -> dict[str, Any]:
+    """The settings that may change a model with no family, and that its run_config.yaml does not take along."""
+    if run.saver is Saver.BRIDGE:
+        return {}
+    names = [name for name in model.origin.unmapped if name in run.args and not run.run_config_args.get(name)]
+    return {name: run.args[name] for name in names}
+
+
+def _is_plain_dict(value: Any) -> bool:
+    return type(value) is dict and all(_is_plain(item) for item in value.items())
 
 
 def _is_plain(value: Any, depth: int = 0) -> bool:

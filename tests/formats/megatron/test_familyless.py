@@ -63,6 +63,36 @@ def test_the_arguments_and_the_run_config_change_only_in_their_layout(tmp_path):
     assert (after["transformer"]["tensor_model_parallel_size"], after["vocab_size"]) == (2, 256)
 
 
+def with_args(tmp_path, **args):
+    source = tmp_path / "fork"
+    reshard.convert(case(DEFAULTS, tmp_path), source, "megatron")
+    common = torch.load(path := saved.folder(source) / "common.pt", weights_only=False)
+    vars(common["args"]).update(args)
+    torch.save(common, path)
+    return source
+
+
+def test_a_forks_own_settings_are_copied_whatever_their_names(tmp_path):
+    own = {"parallel_attention": True, "wobble": {"layers": [0, 1], "gain": 0.5}}
+    reshard.convert(with_args(tmp_path, **own), tmp_path / "out", "megatron", tp=2)
+    found = args_of(tmp_path / "out")
+    assert {name: found.get(name) for name in own} == own
+
+
+def test_a_setting_that_cannot_be_copied_is_a_difference(tmp_path):
+    source = with_args(tmp_path, wobble=torch.nn.Tanh)
+    with pytest.raises(reshard.InputError, match="saved with 'wobble'"):
+        reshard.convert(source, tmp_path / "out", "megatron")
+    reshard.convert(source, tmp_path / "out", "megatron", accept=["wobble"])
+    assert "wobble" not in args_of(tmp_path / "out")
+
+
+def test_a_mup_power_that_overflows_is_refused(tmp_path):
+    source = with_args(tmp_path, use_mup=True, mup_attn_scale_power=1e6)
+    with pytest.raises(reshard.InputError, match=r"mup_attn_scale_power is 1000000\.0"):
+        reshard.args(source)
+
+
 def test_a_run_config_alone_describes_it(tmp_path):
     source = case(DEFAULTS, tmp_path)
     index = saved.index(source)

@@ -33,6 +33,7 @@ CONFIG_KEYS = {
 _NONE = {"embedding_scale": 1.0, "residual_scale": 1.0, "logit_divisor": 1.0, "attention_scale": None}
 FIELDS = (*_NONE, "norm_eps")  # those of an architecture that muP's settings give
 GAP_NAMES = (*CONFIG_KEYS.values(), gap_names.ATTENTION_MULTIPLIER)
+_MAX_POWER = 8  # of attention's scale. Runs use 0.5 or 1, and a large one overflows
 _OF_THE_STREAM = ("norm", "attn_norm", "mlp_norm")  # the norms that take the residual stream
 
 
@@ -59,6 +60,8 @@ def of_run(arch: Arch, saved: SavedArgs) -> Factors:
     if not scale:
         channels = saved.count("kv_channels") or arch.hidden // arch.heads
         power = _setting(saved, "mup_attn_scale_power")
+        if power > _MAX_POWER:
+            raise saved.damaged("mup_attn_scale_power", f"{_MAX_POWER} at most")
         scale = math.sqrt(_setting(saved, "mup_base_head_dim")) / channels**power
     embedding = _setting(saved, "mup_embedding_mult")
     factors = Factors(embedding, logits, attention=scale * arch.attention.key_dim**0.5)
