@@ -6,17 +6,17 @@ Their layout is rebuilt from the order in which Megatron registers a rank's para
 import itertools
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from reshard.checkpoint.tensors import Stored
 from reshard.containers import dcp
 from reshard.containers.blob import Blob
 from reshard.errors import InputError
-from reshard.formats.megatron.optimizer.built_model import SPECS, BuiltModel
+from reshard.formats.megatron.optimizer.built_model import SPECS, BufferOwner, BuiltModel
 from reshard.formats.megatron.optimizer.by_value import Finder
 from reshard.formats.megatron.optimizer.roles import SUFFIX
-from reshard.formats.megatron.optimizer.shares import Bucket, FlatRun, Placed, Share, aligned, buffers
+from reshard.formats.megatron.optimizer.shares import Bucket, FlatRun, Placed, Share, aligned, buffers, of_optimizer
 from reshard.formats.megatron.optimizer.state_dict import Pickled, for_experts, only_item, plain
 from reshard.storage import Reader
 from reshard.storage.parallel import for_each
@@ -28,13 +28,6 @@ _SIZES = re.compile(_RANK + r"per_bucket_numel_unpadded/shard_0_1")
 
 
 Buffer = list[Bucket]
-
-
-class _RankOptimizer(NamedTuple):
-    """One rank's optimizer of its dense parameters, or of its experts."""
-
-    experts: bool
-    rank: int  # among the model-parallel ranks
 
 
 def read_entries(store: Reader, index: dcp.Index) -> dict[tuple[int, int], Pickled]:
@@ -71,14 +64,15 @@ def place(
     expert_links = {link for (link, _), entry in entries.items() if for_experts(entry.value)}
     apart = bool(expert_links)
     in_index = _buffers(index.tensors)
-    saved: dict[_RankOptimizer, list[Buffer]] = {}
+    saved: dict[BufferOwner, list[Buffer]] = {}
     for (link, rank, _), buffer in in_index.items():
-        saved.setdefault(_RankOptimizer(link in expert_links, rank), []).append(buffer)
+        saved.setdefault(BufferOwner(link in expert_links, rank), []).append(buffer)
     specs = sorted(SPECS, key=lambda spec: (spec.te != model.spec.te, spec.grouped != model.spec.grouped))
     for spec in specs:
         if placed := _place_all(saved, model._replace(spec=spec), apart):
             return placed
-    if _count_listed(store, index) == sum(map(len, in_index.values())):  # or lost buckets would pass for frozen ones
+    has_every_bucket = _count_listed(store, index) == sum(map(len, in_index.values()))
+    if has_every_bucket:  # or the weights of a lost one would pass for frozen
         finder = Finder(store, weights)
         for spec in specs:
             if placed := _find_all(saved, model._replace(spec=spec), apart, finder):
@@ -102,9 +96,9 @@ def _count_listed(store: Reader, index: dcp.Index) -> int:
 def _count_numbers(value: Any, depth: int) -> int:
     if type(value) is int:
         return 1
-    items = value.values() if isinstance(value, dict) else value
     if depth == 0 or not isinstance(value, dict | list):
         return 0
+    items = value.values() if isinstance(value, dict) else value
     return sum(_count_numbers(item, depth - 1) for item in items)
 
 
@@ -125,11 +119,14 @@ def _buffers(tensors: Mapping[str, dcp.Chunked]) -> dict[tuple[int, ...], Buffer
     return grouped
 
 
-def _place_all(saved: Mapping[_RankOptimizer, list[Buffer]], model: BuiltModel, apart: bool) -> list[Placed] | None:
+def _place_all(saved: Mapping[BufferOwner, list[Buffer]], model: BuiltModel, apart: bool) -> list[Placed] | None:
     """Where each share of the model lies. None if the saved buffers are not this model's."""
     placed = []
     left = dict(saved)
-    for owner, expected in _expected(model, apart):
+    for optimizer in model.optimizers(apart):
+        owner = optimizer.owner
+        chunks = [_not_elsewhere(chunk, model) for chunk in optimizer.chunks]
+        expected = buffers(chunks, owner.experts, apart)
         owned = left.pop(owner, [])
         if len(owned) != len(expected):
             return None
@@ -141,44 +138,28 @@ def _place_all(saved: Mapping[_RankOptimizer, list[Buffer]], model: BuiltModel, 
     return None if left else placed
 
 
-def _expected(model: BuiltModel, apart: bool) -> Iterator[tuple[_RankOptimizer, list[list[Share]]]]:
-    """The buffers of each rank's optimizers."""
-    for owner, _, chunks in rank_optimizers(model, apart):
-        held = [(share for share in chunk if share.weight not in model.elsewhere) for chunk in chunks]
-        yield owner, buffers(held, owner.experts, apart)
-
-
 def _find_all(
-    saved: Mapping[_RankOptimizer, list[Buffer]], model: BuiltModel, apart: bool, finder: Finder
+    saved: Mapping[BufferOwner, list[Buffer]], model: BuiltModel, apart: bool, finder: Finder
 ) -> list[Placed] | None:
     """Where those shares lie that the buffers hold. None if they hold anything else."""
     placed = []
     left = dict(saved)
-    for owner, _, chunks in rank_optimizers(model, apart):
+    for optimizer in model.optimizers(apart):
+        owner = optimizer.owner
         if owner not in left:  # all its weights are frozen
             continue
-        shares = itertools.chain(*chunks, model.tower(owner.rank % model.layout.tp))
-        own = [share for share in shares if (apart and share.expert) == owner.experts]
-        own = [share for share in own if share.weight not in model.elsewhere]
-        found = finder.place(own, list(itertools.chain(*left.pop(owner))))
+        on_rank = itertools.chain(*optimizer.chunks, model.tower(owner.rank % model.layout.tp))
+        shares = of_optimizer(_not_elsewhere(on_rank, model), owner.experts, apart)
+        buckets = list(itertools.chain(*left.pop(owner)))
+        found = finder.place(shares, buckets)
         if found is None:
             return None
         placed += found
     return None if left else placed
 
 
-def rank_optimizers(model: BuiltModel, apart: bool) -> Iterator[tuple[_RankOptimizer, int, list[Iterator[Share]]]]:
-    """Each rank's dense optimizer, then each one of experts if those are `apart`, with its stage and model chunks."""
-    layout = model.layout
-    stages = model.params.stages(layout)
-    grids = [(False, layout.tp, 1)]
-    if apart:
-        grids.append((True, layout.etp, layout.ep))
-    for experts, width, depth in grids:
-        places = itertools.product(range(layout.pp), range(depth), range(width))
-        for rank, (pp, ep, tp) in enumerate(places):
-            chunks = [model.chunk(stage, tp, ep) for stage in stages if stage.pp == pp]
-            yield _RankOptimizer(experts, rank), pp, chunks
+def _not_elsewhere(shares: Iterable[Share], model: BuiltModel) -> list[Share]:
+    return [share for share in shares if share.weight not in model.elsewhere]
 
 
 def _place(shares: Sequence[Share], buffer: Buffer) -> list[Placed] | None:

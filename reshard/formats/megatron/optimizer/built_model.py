@@ -1,5 +1,6 @@
 """The shares of each rank of a job, in the order in which Megatron registers its parameters."""
 
+import itertools
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -20,6 +21,19 @@ class LayerSpec(NamedTuple):
 SPECS = (LayerSpec(True, True), LayerSpec(True, False), LayerSpec(False, False))
 
 
+class BufferOwner(NamedTuple):
+    """Whose buffers some are: one rank's optimizer of its dense parameters, or of its experts."""
+
+    experts: bool
+    rank: int  # among the model-parallel ranks
+
+
+class RankOptimizer(NamedTuple):
+    owner: BufferOwner
+    pp: int
+    chunks: list[Iterator[Share]]  # all the rank's shares of each virtual stage. Each can be walked once
+
+
 class BuiltModel(NamedTuple):
     """The model as the saving job built it."""
 
@@ -31,7 +45,20 @@ class BuiltModel(NamedTuple):
     trained: Callable[[str], bool]
     elsewhere: Container[str] = ()  # the weights of another optimizer, which has buffers of its own
 
-    def chunk(self, stage: Stage, tp: int, ep: int) -> Iterator[Share]:
+    def optimizers(self, apart: bool) -> Iterator[RankOptimizer]:
+        """Each rank's dense optimizer, and then each one of experts if those are `apart`."""
+        yield from self._optimizers(experts=False, ep_size=1, tp_size=self.layout.tp)
+        if apart:
+            yield from self._optimizers(experts=True, ep_size=self.layout.ep, tp_size=self.layout.etp)
+
+    def _optimizers(self, experts: bool, ep_size: int, tp_size: int) -> Iterator[RankOptimizer]:
+        stages = self.params.stages(self.layout)
+        places = itertools.product(range(self.layout.pp), range(ep_size), range(tp_size))
+        for rank, (pp, ep, tp) in enumerate(places):
+            chunks = [self._chunk(stage, tp, ep) for stage in stages if stage.pp == pp]
+            yield RankOptimizer(BufferOwner(experts, rank), pp, chunks)
+
+    def _chunk(self, stage: Stage, tp: int, ep: int) -> Iterator[Share]:
         """One rank's shares of one stage, in the order in which Megatron registers them."""
         arch = self.params.arch
         final = self.params.final if self.params.has_final(stage) else []

@@ -66,6 +66,11 @@ def aligned(position: int) -> int:
     return position + -position % ALIGNMENT
 
 
+def of_optimizer(shares: Iterable[Share], experts: bool, apart: bool) -> list[Share]:
+    """The shares of a rank's dense optimizer, or of its experts'. Unless those are `apart`, the dense one has all."""
+    return [share for share in shares if (apart and share.expert) == experts]
+
+
 def buffers(chunks: Iterable[Iterable[Share]], experts: bool, apart: bool) -> list[list[Share]]:
     """The buffers of a rank's dense optimizer, or of its experts' where those are `apart`.
 
@@ -73,7 +78,7 @@ def buffers(chunks: Iterable[Iterable[Share]], experts: bool, apart: bool) -> li
     """
     filled = []
     for chunk in chunks:
-        shares = [share for share in chunk if (apart and share.expert) == experts]
+        shares = of_optimizer(chunk, experts, apart)
         for dtype in dict.fromkeys(share.dtype for share in shares):
             filled.append([share for share in reversed(shares) if share.dtype == dtype])
     return filled

@@ -13,7 +13,6 @@ from reshard.encodings.remainder import Remainder
 from reshard.errors import InputError
 from reshard.formats.megatron.optimizer import resuming
 from reshard.formats.megatron.optimizer.bucketing import FilledBucket, bucketing_of, embedding_copy, filled
-from reshard.formats.megatron.optimizer.buckets import rank_optimizers
 from reshard.formats.megatron.optimizer.built_model import BuiltModel, LayerSpec, likeliest_spec
 from reshard.formats.megatron.optimizer.links import marked, trains_experts_apart
 from reshard.formats.megatron.optimizer.roles import DP_RESHARDABLE, NAME, is_buffer, trained_by
@@ -54,7 +53,7 @@ class _BucketPlace(NamedTuple):
     start: int
 
 
-class _Held(NamedTuple):
+class _Copies(NamedTuple):
     """A share, and everywhere that its copies lie. Its bytes are written once."""
 
     share: Share
@@ -99,7 +98,7 @@ class BucketWriter:
 
     def pack(self, index: dcp.Index, shards: ChunkFiles, limit: int) -> dict[str, bytes]:
         """List the state in the index, and give the file of its objects. No chunk has more than `limit` bytes."""
-        held: dict[object, _Held] = {}
+        copies: dict[object, _Copies] = {}
         for link in self._links():
             prefix = f"optimizer.distributed.dp_group_idx_{link.rank}."
             if self._apart:
@@ -108,8 +107,8 @@ class BucketWriter:
             for number, buffer in enumerate(link.buffers):
                 for place, bucket in enumerate(buffer):
                     key = f"{prefix}gbuf_idx_{number}.dtype_{self._dtypes_text(bucket)}.bucket_idx_{place}."
-                    self._list_bucket(index, key, bucket, held)
-        for siblings in _by_source_rows(held.values()):
+                    self._list_bucket(index, key, bucket, copies)
+        for siblings in _by_source_rows(copies.values()):
             for role in siblings[0].places[0].bucket:
                 self._pack(siblings, role, shards, limit)
         return {OBJECTS_FILE: b"".join(self._objects)}
@@ -119,7 +118,7 @@ class BucketWriter:
         arch = model.params.arch
         copies_embedding = model.layout.pp > 1 and (arch.tied or bool(model.params.mtp))
         bucket_size = self._bucket_size()
-        for owner, pp, chunks in rank_optimizers(model, self._apart):
+        for owner, pp, chunks in model.optimizers(self._apart):
             rank_buffers = []
             for number, chunk in enumerate(chunks):
                 trained = [share for share in chunk if self._has_state(share)]
@@ -136,8 +135,9 @@ class BucketWriter:
             return None
         if not bucketing.buckets:
             return bucketing.size
-        _, _, chunks = next(rank_optimizers(self._model, self._apart))
-        return sum(share.size for chunk in chunks for share in chunk) // bucketing.buckets
+        first_rank = next(self._model.optimizers(self._apart))
+        values = sum(share.size for chunk in first_rank.chunks for share in chunk)
+        return values // bucketing.buckets
 
     def _has_state(self, share: Share) -> bool:
         """Only what the settings freeze may lack it. Buckets of remainders would not show what a script has frozen."""
@@ -173,7 +173,7 @@ class BucketWriter:
                 self._objects[data] = Blob(OBJECTS_FILE, sum(map(len, self._objects)), len(data), "uint8", ())
             index.objects[f"{prefix}{name}/shard_0_1"] = self._objects[data]
 
-    def _list_bucket(self, index: dcp.Index, key: str, bucket: FilledBucket, held: dict[object, _Held]) -> None:
+    def _list_bucket(self, index: dcp.Index, key: str, bucket: FilledBucket, copies: dict[object, _Copies]) -> None:
         """List a bucket's tensors, and note where its shares and the gaps between them lie."""
         _, first = bucket.shares[0]
         by_role = {}
@@ -183,14 +183,14 @@ class BucketWriter:
         stops = [*(start for start, _ in bucket.shares[1:]), bucket.size]
         for (start, share), stop in zip(bucket.shares, stops, strict=True):
             stretches = [(start, share)]
-            if gap := stop - start - share.size:
+            if gap := stop - start - share.size:  # the next share is aligned
                 zeros = Piece(PADDING, Box(0, gap, 0, 1), 0, 1, 1)
                 stretches.append((start + share.size, share._replace(shape=(gap,), pieces=[zeros])))
             for at, stretch in stretches:
                 identity = (stretch.dtype, *stretch.pieces)
-                held.setdefault(identity, _Held(stretch, [])).places.append(_BucketPlace(by_role, at))
+                copies.setdefault(identity, _Copies(stretch, [])).places.append(_BucketPlace(by_role, at))
 
-    def _pack(self, siblings: Sequence[_Held], role: str, shards: ChunkFiles, limit: int) -> None:
+    def _pack(self, siblings: Sequence[_Copies], role: str, shards: ChunkFiles, limit: int) -> None:
         """Cut shares of one shape into runs of rows. Those of the same rows go in one part."""
         rows, *columns = siblings[0].share.shape
         width = math.prod(columns)
@@ -202,12 +202,12 @@ class BucketWriter:
             size = count * SIZE[dtype]
             head, directory = item_frame(dtype, (count,), size)
             shards.make_room((size + ITEM_OVERHEAD) * len(siblings))
-            for share, (first, *copies) in siblings:
+            for share, (first, *repeats) in siblings:
                 prefix, geometry = self._geometry(share, role, start, start + count)
                 item = (head, OutArray(dtype, size, geometry, prefix), directory)
                 shards.add(first.bucket[role], (first.start + start,), (count,), item)
-                for copy in copies:
-                    shards.repeat(copy.bucket[role], (copy.start + start,))
+                for repeat in repeats:
+                    shards.repeat(repeat.bucket[role], (repeat.start + start,))
 
     def _geometry(self, share: Share, role: str, start: int, stop: int) -> tuple[str, list[Piece]]:
         """The pieces of a run of a share, and the prefix that their names lack. Equal layers and experts share them."""
@@ -230,12 +230,14 @@ def _is_parameter(name: str) -> bool:
     return not is_buffer(name)
 
 
-def _by_source_rows(held: Iterable[_Held]) -> list[list[_Held]]:
+def _by_source_rows(every: Iterable[_Copies]) -> list[list[_Copies]]:
     """The shares, with those together that are other columns of the same rows."""
-    groups: dict[object, list[_Held]] = {}
-    for one in held:
-        piece = one.share.pieces[0]
-        groups.setdefault((piece.tensor, piece.box.top, one.share.shape, one.share.dtype), []).append(one)
+    groups: dict[object, list[_Copies]] = {}
+    for copies in every:
+        share = copies.share
+        piece = share.pieces[0]
+        rows = (piece.tensor, piece.box.top, share.shape, share.dtype)
+        groups.setdefault(rows, []).append(copies)
     return list(groups.values())
 
 
