@@ -9,7 +9,6 @@ from reshard.checkpoint.checkpoint import SOURCE
 from reshard.errors import InputError
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.parallel import checked_stages
-from reshard.formats.megatron.params import Params
 from reshard.formats.registry import FORMATS
 from reshard.forward.driver import data as documents
 from reshard.forward.driver.evaluate import Evaluation, Settings, evaluate, require_language_model
@@ -29,7 +28,7 @@ def eval(ckpt: Location, data: Location, **options: Unpack[EvalKeywords]) -> Eva
         asked.layout or side.layout, asked.dp, asked.eval_dtype, asked.sequence_length, asked.batch_size
     )
     if FORMATS[checkpoint.format].parallel:
-        checked_stages(Params(checkpoint.model.arch, builds.saved(checkpoint)), settings.layout)
+        checked_stages(builds.saved_params(checkpoint), settings.layout)
     parsed = documents.parse(_read(os.fspath(data), asked.data_options), os.fspath(data))
     with (
         Progress(asked.progress, asked.on_progress) as progress,

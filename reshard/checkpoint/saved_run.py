@@ -33,8 +33,7 @@ class SavedRun(NamedTuple):
     def drops_extra_state(self) -> bool:
         """Whether it leaves the modules' empty _extra_state out of a torch_dist save, and asks for none in a load."""
         name = "ckpt_drop_redundant_extra_state"
-        of_saving = fields(fields(self.run_config).get("checkpoint"))
-        return bool(self.args.get(name, of_saving.get(name)))
+        return bool(self.args.get(name, self.section_if_any("checkpoint").get(name)))
 
     @property
     def saver(self) -> Saver:
@@ -48,4 +47,8 @@ class SavedRun(NamedTuple):
         """One section of run_config.yaml, for a caller that cannot do without what a damaged file may say."""
         if self.run_config_fault:
             raise InputError(self.run_config_fault)
+        return self.section_if_any(name)
+
+    def section_if_any(self, name: str) -> dict[str, Any]:
+        """The same, where the args can stand in. It is empty for a file that is absent or damaged."""
         return fields(fields(self.run_config).get(name))

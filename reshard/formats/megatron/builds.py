@@ -184,6 +184,10 @@ def saved(checkpoint: Checkpoint) -> Build:
     return build._replace(hybrid=model_class == "hybrid")
 
 
+def saved_params(checkpoint: Checkpoint) -> Params:
+    return Params(checkpoint.model.arch, saved(checkpoint))
+
+
 def as_core(model: Description, build: Build) -> bool:
     """Whether Megatron-LM loads the language model of this build."""
     if not model.family.in_core:

@@ -23,7 +23,6 @@ from reshard.formats.megatron.legacy import write as legacy_write
 from reshard.formats.megatron.optimizer import adopted
 from reshard.formats.megatron.optimizer.roles import require_known_tower
 from reshard.formats.megatron.parallel import checked_stages
-from reshard.formats.megatron.params import Params
 from reshard.formats.megatron.rank_table import rank_table
 from reshard.formats.megatron.rest_of_run import REST, loader_elsewhere
 from reshard.formats.megatron.run_state import keep_run
@@ -73,7 +72,7 @@ def _trained(store: Reader, foreign: Collection[str], written: Collection[str]) 
 
 
 def _rank_table(checkpoint: Checkpoint, layout: Layout) -> list[dict[str, Any]]:
-    params = Params(checkpoint.model.arch, builds.saved(checkpoint))
+    params = builds.saved_params(checkpoint)
     args = checkpoint.saved_run.args
     stages = checked_stages(params, layout)
     return rank_table(params, layout, stages, args["padded_vocab_size"], checkpoint.main_dtype, args)

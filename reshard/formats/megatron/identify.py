@@ -30,6 +30,7 @@ from reshard.formats.megatron.args import bridge, mup
 from reshard.formats.megatron.args.conflicts import contradicted
 from reshard.formats.megatron.args.layout import read_layout
 from reshard.formats.megatron.args.read import trained_context
+from reshard.formats.megatron.args.trunk import UNTIED
 from reshard.formats.megatron.evidence import Evidence, StoredHead
 from reshard.formats.megatron.folder import SIDE_FILES, TOKENIZER_FILES
 from reshard.formats.megatron.from_settings import from_settings
@@ -37,8 +38,6 @@ from reshard.formats.megatron.padding import require_rows, with_trained_rows
 from reshard.loaders import Build
 from reshard.model import Arch
 from reshard.storage import FileInfo, Reader
-
-_UNTIED = "untie_embeddings_and_output_weights"
 
 
 class Identified(NamedTuple):
@@ -93,8 +92,8 @@ def identify(
 
 def _untied_by_a_value_head(run: SavedRun, head: StoredHead) -> SavedRun:
     """A value head has taken the place of a tied output layer, whatever the args say."""
-    if head.is_value_head and not _is_classifier(run) and _UNTIED in run.args:
-        return run._replace(args={**run.args, _UNTIED: True})
+    if head.is_value_head and not _is_classifier(run) and UNTIED in run.args:
+        return run._replace(args={**run.args, UNTIED: True})
     return run
 
 

@@ -73,8 +73,8 @@ def from_rank_files(
 
 def seeding_args(run: SavedRun) -> dict[str, Any]:
     """The argument under which each DP rank takes its own state from a list of all."""
-    section = unpickle.fields(unpickle.fields(run.run_config).get("rng"))
-    return {PER_DP_RANK: True} if section.get(PER_DP_RANK, run.args.get(PER_DP_RANK)) is True else {}
+    is_on = run.section_if_any("rng").get(PER_DP_RANK, run.args.get(PER_DP_RANK))
+    return {PER_DP_RANK: True} if is_on is True else {}
 
 
 def target_args(rng: Rng, layout: Layout, run: SavedRun) -> dict[str, Any]:

@@ -14,7 +14,7 @@ ACTIVATIONS = {
     "geglu": "geglu",
 }
 _CLAMP = "activation_func_clamp_value"
-_UNTIED = "untie_embeddings_and_output_weights"
+UNTIED = "untie_embeddings_and_output_weights"
 
 SETTINGS = (
     Dimension("num_layers", "layers", "num_hidden_layers", provided=True),
@@ -22,7 +22,7 @@ SETTINGS = (
     Dimension("ffn_hidden_size", "ffn", "intermediate_size", provided=True, needed=True),
     Computed("max_position_embeddings"),
     Computed("vocab_size", provided=True),
-    Computed(_UNTIED, "tied", "tie_word_embeddings", needed=True),
+    Computed(UNTIED, "tied", "tie_word_embeddings", needed=True),
     Always("normalization", value="RMSNorm", provided=True),
     Copied("norm_epsilon", "norm_eps", "rms_norm_eps", needed=True),
     Computed("swiglu", "activation", "hidden_act", needed=True),
@@ -47,7 +47,7 @@ def computed_args(arch: Arch) -> Args:
     args: Args = {
         "max_position_embeddings": arch.max_positions,
         "vocab_size": arch.vocab,
-        _UNTIED: not arch.tied,
+        UNTIED: not arch.tied,
         "swiglu": False,
         "quick_geglu": False,
         "glu_linear_offset": 1.0 if arch.activation == "clamped_glu" else 0.0,
@@ -63,8 +63,8 @@ def computed_fields(saved: SavedArgs) -> Fields:
     for field, key in mup.CONFIG_KEYS.items():
         if saved.given(key):
             yield field, saved.number(key)
-    if saved.given(_UNTIED):
-        yield "tied", not saved.flag(_UNTIED)
+    if saved.given(UNTIED):
+        yield "tied", not saved.flag(UNTIED)
     yield from _activation_fields(saved)
     all_biased = saved.flag("add_bias_linear")
     if saved.given("add_bias_linear"):

@@ -22,6 +22,7 @@ from reshard.formats.megatron.legacy.mapper import RankMapper
 from reshard.formats.megatron.legacy.rank_files import RankFile, SavedRank
 from reshard.formats.megatron.opened import opened
 from reshard.formats.megatron.optimizer import in_ranks
+from reshard.formats.megatron.optimizer.roles import RANK_BUFFERS
 from reshard.formats.megatron.params import (
     EMBEDDING,
     EXPERTS,
@@ -122,12 +123,12 @@ def _checkpoint_version(file: RankFile) -> float:
 
 
 def _drop_training_state(inventory: Inventory, first: RankFile, paths: Iterable[str]) -> None:
-    for key in [*first.other_keys, *(first.common.keys() & {"rng_state", "rerun_state_machine"})]:
+    for key in [*first.other_keys, *(first.common.keys() & {rng.KEY, "rerun_state_machine"})]:
         inventory.drop(key, STATE_DROPPED)
     if "optimizer" in first.common:
         inventory.drop("optimizer", OPTIMIZER_DROPPED)
     for path in paths:
-        if path.endswith("distrib_optim.pt"):
+        if path.endswith(RANK_BUFFERS):
             inventory.drop(path, OPTIMIZER_DROPPED)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from reshard.checkpoint.optimizer import ADAM, LION, MUON, Algorithm
 from reshard.checkpoint.saved_run import SavedRun
 from reshard.errors import InputError
-from reshard.formats.megatron.optimizer.precision import precision_of, section
+from reshard.formats.megatron.optimizer.precision import precision_of
 from reshard.layout import Layout
 
 OPTIMIZER = "optimizer"
@@ -134,7 +134,7 @@ def as_flags(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _saved(run: SavedRun) -> dict[str, Any]:
     """run_config.yaml comes before the args, since only it shows what a script set."""
-    return {**run.args, **run.run_config_args, **section(run, OPTIMIZER)}
+    return {**run.args, **run.run_config_args, **run.section_if_any(OPTIMIZER)}
 
 
 def _choosing(run: SavedRun) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from reshard.containers.blob import Blob
 from reshard.dtypes import SIZE
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.optimizer.roles import FULLY_RESHARDABLE, trained_by
-from reshard.formats.megatron.params import Params
 
 _FILE_SIZE = 5_000_000_000
 _NO_PROGRESS = Training(groups=[], scaler=None, scheduler=None, samples={}, operations=0)
@@ -20,7 +19,7 @@ _NO_PROGRESS = Training(groups=[], scaler=None, scheduler=None, samples={}, oper
 def with_assumed_state(checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint with Adam's state, in files that do not exist."""
     checkpoint.model.require("megatron")
-    trained = trained_by(Params(checkpoint.model.arch, builds.saved(checkpoint)), checkpoint.saved_run.args)
+    trained = trained_by(builds.saved_params(checkpoint), checkpoint.saved_run.args)
     tensors = _back_to_back({name: stored for name, stored in checkpoint.stored.items() if trained(name)})
     state = State(tensors, inferred=[], training=_NO_PROGRESS)
     size = sum(tensor.main.nbytes for tensor in tensors.values())

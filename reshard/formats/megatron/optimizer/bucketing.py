@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from reshard.blocks.saved_args import SavedArgs
 from reshard.checkpoint.saved_run import SavedRun
-from reshard.formats.megatron.optimizer.precision import section
 from reshard.formats.megatron.optimizer.shares import Share, aligned
 from reshard.formats.megatron.params import EMBEDDING, OUTPUT
 
@@ -39,7 +38,7 @@ class Bucketing(NamedTuple):
 def bucketing_of(run: SavedRun) -> Bucketing:
     """run_config.yaml comes before the args, since only it shows what a script set."""
     args = SavedArgs(run.args)
-    ddp = SavedArgs(section(run, "ddp"))
+    ddp = SavedArgs(run.section_if_any("ddp"))
     ranks = args.count("data_parallel_size") * (args.count("context_parallel_size") or 1)
     usual = max(_USUAL_BUCKET, _BUCKET_FOR_EACH_RANK * ranks)
     if ddp.given("grad_reduce_in_fp32"):

@@ -17,7 +17,7 @@ from reshard.formats.megatron.optimizer.built_model import SPECS, BufferOwner, B
 from reshard.formats.megatron.optimizer.by_value import Finder
 from reshard.formats.megatron.optimizer.roles import SUFFIX
 from reshard.formats.megatron.optimizer.shares import Bucket, FlatRun, Placed, Share, aligned, buffers, of_optimizer
-from reshard.formats.megatron.optimizer.state_dict import Pickled, for_experts, only_item, plain
+from reshard.formats.megatron.optimizer.state_dict import SCALER, Pickled, for_experts, only_item, plain
 from reshard.storage import Reader
 from reshard.storage.parallel import for_each
 
@@ -36,9 +36,9 @@ def read_entries(store: Reader, index: dcp.Index) -> dict[tuple[int, int], Pickl
     def read(key: str) -> Pickled:
         archive = dcp.read_object(store, index.objects[key])
         entry = {"optimizer": only_item(archive.value)}
-        if blob := index.objects.get(key.replace(".optimizer/", ".grad_scaler/")):
+        if blob := index.objects.get(key.replace(".optimizer/", f".{SCALER}/")):
             scaler = dcp.read_object(store, blob)
-            entry["grad_scaler"] = plain(store, scaler, only_item(scaler.value))
+            entry[SCALER] = plain(store, scaler, only_item(scaler.value))
         return Pickled(archive, entry)
 
     places = {}

@@ -31,6 +31,7 @@ from reshard.formats.megatron.optimizer.roles import (
 )
 from reshard.formats.megatron.optimizer.shares import StateGatherer
 from reshard.formats.megatron.optimizer.state_dict import (
+    LINK_KIND,
     Pickled,
     chain,
     for_experts,
@@ -58,7 +59,7 @@ def find(checkpoint: Checkpoint, state: dcp.Index, common: Pickled | None, saved
 
 def _kind(state: dcp.Index, entries: list[Any]) -> str:
     for entry in entries:
-        stated = unpickle.fields(entry).get("param_state_sharding_type")
+        stated = unpickle.fields(entry).get(LINK_KIND)
         if isinstance(stated, str):
             return stated
     if any(".distributed." in key for key in [*state.tensors, *state.objects]):
@@ -100,7 +101,7 @@ class _DistState:
             by_rank = buckets.read_entries(checkpoint.store, self.index)
             entries = [*(entry for entry in entries if has_groups(entry.value)), *by_rank.values()]
         shards = WeightShards(checkpoint.saved_run.args)
-        tensors = named.read(by_name, self._params(checkpoint.model.arch), shards, weights, checkpoint.store.url)
+        tensors = named.read(by_name, builds.saved_params(checkpoint), shards, weights, checkpoint.store.url)
         require_algorithms(tensors, algorithms.every)
         if algorithms.matrices:
             self._require_current_form(tensors, entries, settings)
@@ -140,7 +141,7 @@ class _DistState:
         layout = self.checkpoint.layout
         if layout is None:
             raise InputError("Its buckets follow the layout of the job that saved them, which is not recorded.")
-        params = self._params(self.saved_arch)
+        params = Params(self.saved_arch, builds.saved(self.checkpoint))
         rows = args["padded_vocab_size"]
         elsewhere = roles_by_weight(by_name)
         model = BuiltModel(params, layout, rows, weights, likeliest_spec(args), trained_by(params, args), elsewhere)
@@ -150,6 +151,3 @@ class _DistState:
         for share, start, bucket in placed:
             gatherer.add(share, start, bucket.roles)
         return gatherer
-
-    def _params(self, arch: Arch) -> Params:
-        return Params(arch, builds.saved(self.checkpoint))

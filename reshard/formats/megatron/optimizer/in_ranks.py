@@ -25,7 +25,6 @@ from reshard.formats.megatron.optimizer.masters import with_true_masters
 from reshard.formats.megatron.optimizer.roles import NAME, NOT_DISTRIBUTED, RANK_BUFFERS, SUFFIX, trained_by
 from reshard.formats.megatron.optimizer.shares import FlatRun, Share, StateGatherer, buffers
 from reshard.formats.megatron.optimizer.state_dict import Pickled, chain, for_experts, groups_of, inner, read_training
-from reshard.formats.megatron.params import Params
 from reshard.pieces import Piece
 from reshard.storage.parallel import for_each
 
@@ -81,9 +80,7 @@ class _RankState:
                 "From rank files, reshard reads only Adam's state for all of a language model. Resume the run, and "
                 "save it with --ckpt-format torch_dist."
             )
-        trained = trained_by(
-            Params(self.checkpoint.model.arch, builds.saved(self.checkpoint)), self.checkpoint.saved_run.args
-        )
+        trained = trained_by(builds.saved_params(self.checkpoint), self.checkpoint.saved_run.args)
         weights = {name: tensor for name, tensor in weights.items() if trained(name)}
         # Copies come in the order in which Megatron prefers them.
         ranks = sorted(self.ranks, key=lambda rank: (rank.pp, rank.ep, rank.tp))

@@ -4,7 +4,6 @@ from typing import Any
 
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.optimizer import MEGATRON, Optimizer, State
-from reshard.encodings.remainder import WEIGHT
 from reshard.errors import InputError, some
 from reshard.formats.megatron import builds
 from reshard.formats.megatron.args import interleaved
@@ -12,10 +11,9 @@ from reshard.formats.megatron.optimizer import adopted, algorithms, frozen
 from reshard.formats.megatron.optimizer.bucketing import bucketing_of
 from reshard.formats.megatron.optimizer.built_model import likeliest_spec
 from reshard.formats.megatron.optimizer.links import experts_apart, trains_experts_apart
-from reshard.formats.megatron.optimizer.precision import StatePrecision, precision_of
+from reshard.formats.megatron.optimizer.precision import precision_of
 from reshard.formats.megatron.optimizer.resuming import WHOLE_MASTERS
 from reshard.formats.megatron.optimizer.roles import DP_RESHARDABLE, FULLY_RESHARDABLE, NOT_DISTRIBUTED
-from reshard.formats.megatron.params import Params
 from reshard.formats.megatron.rng import same_ranks, seeding_args
 from reshard.gc import gc_paused
 from reshard.layout import Layout
@@ -40,7 +38,7 @@ def resuming_args(checkpoint: Checkpoint, layout: Layout) -> tuple[dict[str, Any
             f"Megatron cannot load this {state.kind} state of {state.name} at {layout}, so these flags leave it "
             f"behind. {remedy}"
         ]
-    if state.kind != DP_RESHARDABLE and _keeps_remainders(checkpoint, precision_of(checkpoint.saved_run)):
+    if state.kind != DP_RESHARDABLE and precision_of(checkpoint.saved_run).keeps_remainders(checkpoint.main_dtype):
         return fresh, [
             f"Megatron cannot load the remainders that it saved as {state.kind}, so these flags leave the optimizer "
             "state behind. To keep it, convert the checkpoint with --to megatron."
@@ -87,11 +85,10 @@ def _promise(checkpoint: Checkpoint, state: Optimizer, saved: State | None, unre
     what = f"the optimizer ({state.name}, with {state.kind} state)"
     if saved is None:
         return f"reshard cannot tell whether these flags load {what}, so add all of your run's own. {unread}"
-    arch = checkpoint.model.arch
-    params = Params(arch, builds.saved(checkpoint))
+    params = builds.saved_params(checkpoint)
     args = {**checkpoint.saved_run.args, **saved.training.settings}
     needs = []
-    if arch.vision:
+    if params.arch.vision:
         needs.append("build the vision tower")
     if weights := frozen.by_script(params, args, {**checkpoint.tensors, **saved.tensors}):
         needs.append(f"freeze {some(weights)}")
@@ -106,7 +103,8 @@ def _optimizer_args(checkpoint: Checkpoint, kind: str) -> tuple[dict[str, Any], 
     precision = precision_of(run)
     args = precision.args()
     notes = []
-    if _keeps_remainders(checkpoint, precision._replace(allows_remainders=True)) and not precision.remainders:
+    by_flags = precision._replace(allows_remainders=True)  # no flag turns them off
+    if by_flags.keeps_remainders(checkpoint.main_dtype) and not precision.remainders:
         args = {}
         notes.append(WHOLE_MASTERS)
     if kind == DP_RESHARDABLE:
@@ -118,7 +116,3 @@ def _optimizer_args(checkpoint: Checkpoint, kind: str) -> tuple[dict[str, Any], 
             args["moe_grouped_gemm"] = spec.te and spec.grouped
             args["no_moe_grouped_gemm"] = spec.te and not spec.grouped
     return args, notes
-
-
-def _keeps_remainders(checkpoint: Checkpoint, precision: StatePrecision) -> bool:
-    return precision.remainders and checkpoint.main_dtype == WEIGHT

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from reshard.checkpoint.saved_run import SavedRun
 from reshard.containers import unpickle
 from reshard.dtypes import FROM_TORCH
+from reshard.encodings.remainder import WEIGHT
 
 AWARE = "use_precision_aware_optimizer"
 REMAINDERS = "store_param_remainders"  # a field of the optimizer's config, for which Megatron-LM has no flag
@@ -44,6 +45,10 @@ class StatePrecision(NamedTuple):
         """Whether the masters of bf16 weights are remainders."""
         return self.masters_in_fused_adam and not self.narrow_masters and self.allows_remainders
 
+    def keeps_remainders(self, dtype: str) -> bool:
+        """Whether a job whose model has this type does."""
+        return self.remainders and dtype == WEIGHT
+
     @property
     def lost_scales(self) -> list[str]:
         """The arguments of the moments that are saved without the scales that give them their values."""
@@ -63,14 +68,9 @@ class StatePrecision(NamedTuple):
         return args
 
 
-def section(run: SavedRun, name: str) -> dict[str, Any]:
-    """A section of run_config.yaml. Full args stand in for a file that cannot be read."""
-    return {} if run.run_config_fault else run.section(name)
-
-
 def precision_of(run: SavedRun) -> StatePrecision:
     """run_config.yaml comes before the args, since only it shows what a script set."""
-    settings = {**run.args, **section(run, "optimizer")}
+    settings = {**run.args, **run.section_if_any("optimizer")}
     aware = settings.get(AWARE)
     if aware is not True:
         return StatePrecision(aware=False if aware is False else None)

@@ -6,17 +6,15 @@ from typing import Any
 from reshard.checkpoint.optimizer import Training
 from reshard.checkpoint.target import Contents
 from reshard.containers import pickler
-from reshard.encodings.remainder import WEIGHT
 from reshard.errors import InputError
 from reshard.formats.megatron.optimizer import adopted
 from reshard.formats.megatron.optimizer.algorithms import DISTRIBUTED, Algorithms, algorithms_of
 from reshard.formats.megatron.optimizer.links import Group, links
 from reshard.formats.megatron.optimizer.precision import REMAINDERS, StatePrecision, precision_of
 from reshard.formats.megatron.optimizer.roles import FULLY_RESHARDABLE
-from reshard.formats.megatron.optimizer.state_dict import COMMON_STEP
+from reshard.formats.megatron.optimizer.state_dict import COMMON_STEP, LINK_KIND, RUN_KIND, SCALER
 from reshard.layout import Layout
 
-SCALER = "grad_scaler"
 Records = list[tuple[str, bytes]]
 _SCALE = "scale"
 WHOLE_MASTERS = (
@@ -47,7 +45,7 @@ def precision_notes(contents: Contents, by_position: bool) -> list[str]:
             "A job that keeps remainders loads only dp_reshardable state, so the target suits this one layout, with "
             "the buckets that `reshard args` gives. Its DP is free."
         ]
-    if contents.training and precision_of(contents.saved_run).remainders and contents.main_dtype == WEIGHT:
+    if contents.training and precision_of(contents.saved_run).keeps_remainders(contents.main_dtype):
         return [WHOLE_MASTERS]
     return []
 
@@ -84,12 +82,12 @@ def common_entries(
         entry, own_records = optimizer_entry(link.groups, None if link.matrices else training.scaler)
         records.update(own_records)
         if link.distributed:
-            entry["param_state_sharding_type"] = FULLY_RESHARDABLE
+            entry[LINK_KIND] = FULLY_RESHARDABLE
         elif contents.main_dtype == "fp32":  # with no master weights to add, Megatron saves torch's own dict
             entry = entry["optimizer"]
         chain.append(entry)
     if algorithms.distributed:
-        metadata = metadata | {"distrib_optim_sharding_type": FULLY_RESHARDABLE}
+        metadata = metadata | {RUN_KIND: FULLY_RESHARDABLE}
     entries = {
         "optimizer": dict(enumerate(chain)) if len(chain) > 1 else chain[0],
         "opt_param_scheduler": training.scheduler,

@@ -11,10 +11,14 @@ from reshard.containers.plain import as_builtins
 from reshard.containers.torchzip import Archive
 from reshard.dtypes import numeric
 from reshard.errors import InputError
+from reshard.formats.megatron.optimizer.algorithms import OPTIMIZER
 from reshard.storage import FileInfo, Reader
 
 TRAIN_STATE = "train_state.pt"
 COMMON_STEP = "common_step"  # of an optimizer that counts for each parameter
+SCALER = "grad_scaler"
+LINK_KIND = "param_state_sharding_type"  # how one optimizer of the chain has saved its state
+RUN_KIND = "distrib_optim_sharding_type"  # the same, in the save's content_metadata
 _SAMPLES = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
 # A loading job finds each of its groups by some of these, and by whether the group is for experts.
 _MATCHED_ON = "wd_mult lr_mult is_decoupled_lr max_lr min_lr start_wd end_wd optimizer is_dsa_indexer".split()  # noqa: SIM905
@@ -84,7 +88,7 @@ def read_training(
     settings: Mapping[str, Any],
 ) -> Training:
     """The run's progress. `entries` are the state dicts of every rank's optimizers."""
-    if "optimizer" in settings:
+    if OPTIMIZER in settings:
         groups = _groups_of_several(store, entries, settings)
     else:
         groups = _distinct_groups(store, entries)
@@ -101,7 +105,7 @@ def read_training(
 
 def is_for_matrices(group: Mapping[str, Any], settings: Mapping[str, Any]) -> bool:
     """Whether a group is of the first of a run's two optimizers. Those of the second bear its name."""
-    return "optimizer" in settings and group.get("optimizer") in (None, settings["optimizer"])
+    return OPTIMIZER in settings and group.get("optimizer") in (None, settings[OPTIMIZER])
 
 
 def _groups_of_several(store: Reader, entries: Iterable[Pickled], settings: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -143,7 +147,7 @@ def _one_step(store: Reader, entries: Iterable[Pickled]) -> int:
 
 
 def _one_scaler(store: Reader, entries: Iterable[Pickled]) -> dict[str, Any] | None:
-    scalers = [plain(store, archive, entry["grad_scaler"]) for archive, entry in entries if "grad_scaler" in entry]
+    scalers = [plain(store, archive, entry[SCALER]) for archive, entry in entries if SCALER in entry]
     if not scalers:
         return None
     first = scalers[0]

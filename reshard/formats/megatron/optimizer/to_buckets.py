@@ -17,6 +17,7 @@ from reshard.formats.megatron.optimizer.built_model import BuiltModel, LayerSpec
 from reshard.formats.megatron.optimizer.links import marked, trains_experts_apart
 from reshard.formats.megatron.optimizer.roles import DP_RESHARDABLE, NAME, is_buffer, trained_by
 from reshard.formats.megatron.optimizer.shares import Share, buffers
+from reshard.formats.megatron.optimizer.state_dict import LINK_KIND, RUN_KIND, SCALER
 from reshard.formats.megatron.params import Params
 from reshard.formats.megatron.torch_dist.shards import ITEM_OVERHEAD, ChunkFiles, bands, item_frame
 from reshard.formats.megatron.torch_dist.weight_shards import FLAG, WeightShards
@@ -90,10 +91,10 @@ class BucketWriter:
 
     def common_entries(self, metadata: Mapping[str, object]) -> dict[str, Any]:
         """Those that differ from state by name. Each rank has parameter groups of its own, among the objects."""
-        entry = {"param_state_sharding_type": DP_RESHARDABLE}
+        entry = {LINK_KIND: DP_RESHARDABLE}
         return {
             "optimizer": {0: entry, 1: entry} if self._apart else entry,
-            "content_metadata": {**metadata, "distrib_optim_sharding_type": DP_RESHARDABLE},
+            "content_metadata": {**metadata, RUN_KIND: DP_RESHARDABLE},
         }
 
     def pack(self, index: dcp.Index, shards: ChunkFiles, limit: int) -> dict[str, bytes]:
@@ -168,7 +169,7 @@ class BucketWriter:
                 sizes.append({dtypes: [bucket.size + -bucket.size % multiple for bucket in buffer]})
             objects[name] = sizes
         for name, value in objects.items():
-            data = torchzip.small_archive([value], records if name == resuming.SCALER else ())
+            data = torchzip.small_archive([value], records if name == SCALER else ())
             if data not in self._objects:
                 self._objects[data] = Blob(OBJECTS_FILE, sum(map(len, self._objects)), len(data), "uint8", ())
             index.objects[f"{prefix}{name}/shard_0_1"] = self._objects[data]
