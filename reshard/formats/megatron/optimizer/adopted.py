@@ -19,6 +19,7 @@ _OF_THE_OPTIMIZER = ("lr", "min_lr", "adam_beta1", "adam_beta2", "adam_eps", "we
 
 
 def adopt(source: Checkpoint, state: State, writing: WriteOptions) -> State:
+    """The state as a Megatron run would hold it, with a note of each part that is left behind."""
     progress = progress_of(state.training)
     trained = trained_by(builds.to_write(source.model, writing), {})
     wanted = [name for name, weight in weights(source.model.arch).items() if trained(name) and not weight.integer]
@@ -65,17 +66,26 @@ def _group(progress: RunProgress, rates: Mapping[str, float], wd_mult: float) ->
 
 
 def saved_args(training: Training) -> dict[str, Any]:
-    """The args that a target saves for a run which has crossed. No job of Megatron's has had them yet."""
+    """The args that a target saves for a run from another trainer, which had no args of Megatron's to copy."""
     scheduler = training.scheduler or {}
     if CROSSED_FROM not in scheduler:
         return {}
     progress = progress_of(training)
-    values = (progress.peak_lr, scheduler["min_lr"], *progress.betas, progress.eps, progress.weight_decay, True)
-    return dict(zip(_OF_THE_OPTIMIZER, values, strict=True)) | {CROSSED_FROM: scheduler[CROSSED_FROM]}
+    beta1, beta2 = progress.betas
+    return {
+        "lr": progress.peak_lr,
+        "min_lr": scheduler["min_lr"],
+        "adam_beta1": beta1,
+        "adam_beta2": beta2,
+        "adam_eps": progress.eps,
+        "weight_decay": progress.weight_decay,
+        _OVERRIDE: True,
+        CROSSED_FROM: scheduler[CROSSED_FROM],
+    }
 
 
 def job_args(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of them that its first job needs."""
+    """The flags for such a run's first job in Megatron, from the args that `saved_args` gave."""
     if CROSSED_FROM not in saved:
         return {}
     return {name: saved.get(name) for name in _OF_THE_OPTIMIZER}

@@ -68,7 +68,7 @@ class Algorithms(NamedTuple):
 
 
 def algorithms_of(settings: Mapping[str, Any]) -> Algorithms:
-    """Those of the job that resumes from our output, where Adam alone is always distributed."""
+    """The optimizers of the job that resumes from a target. Adam alone is always distributed there."""
     if OPTIMIZER not in settings:
         return Algorithms(None, ADAM, distributed=True)
     rest = _SCALARS[settings.get(_SCALAR, _USUAL)]
@@ -108,7 +108,7 @@ def settings_of(run: SavedRun) -> dict[str, Any]:
 
 
 def known_settings(run: SavedRun) -> dict[str, Any]:
-    """As many of them as can be told, for a run whose state may not be readable."""
+    """As much of `settings_of` as can be told, for a run whose state may not be readable."""
     try:
         return settings_of(run)
     except InputError:
@@ -138,6 +138,7 @@ def _saved(run: SavedRun) -> dict[str, Any]:
 
 
 def _choosing(run: SavedRun) -> dict[str, Any]:
+    """The arguments that choose the run's optimizers and decide their step. Adam alone has none."""
     saved = _saved(run)
     spelt = saved_name(run)
     name = spelt.removeprefix(_LAYER_WISE)
@@ -147,7 +148,8 @@ def _choosing(run: SavedRun) -> dict[str, Any]:
         known = ", ".join((_USUAL, *_ROWS))
         raise InputError(f"The run's optimizer is {spelt}, and reshard reads the state of these: {known}.")
     switches = (saved.get(DISTRIBUTED), saved.get("use_layer_wise_distributed_optimizer"))
-    settings = {OPTIMIZER: name, DISTRIBUTED: spelt != name or True in switches}
+    is_distributed = spelt.startswith(_LAYER_WISE) or True in switches
+    settings = {OPTIMIZER: name, DISTRIBUTED: is_distributed}
     for argument, default in _ROWS[name].defaults.items():
         if saved.get(argument) is not None:
             settings[argument] = _like(argument, saved[argument], default)

@@ -11,7 +11,10 @@ from reshard.formats.megatron.params import Params
 
 
 def by_script(params: Params, args: Mapping[str, Any], names: Collection[str]) -> list[str]:
-    """Those among these weights and their state. A tensor that no block knows may be a buffer, and does not count."""
+    """The weights that a script froze. `names` are those of the weights and of their state.
+
+    A tensor that no block knows may be a buffer, and does not count.
+    """
     trained = trained_by(params, args)
     unknown = {tensor.key for tensor in params.arch.keyed}
     stateless = (name for name in names if "#" not in name and not roles_of(name, names))

@@ -112,6 +112,7 @@ class _RankState:
         return dict(zip(paths, archives, strict=True))
 
     def _pieces(self, weights: Mapping[str, Stored]) -> dict[Blob, list[Piece]]:
+        """What each saved array holds of the weights, whether it is the copy that is read or a replica."""
         parts = [part for tensor in weights.values() for part in tensor.parts]
         replicas = self.checkpoint.replicas
         for tensor in self.checkpoint.run_state.padding.values():
@@ -125,9 +126,8 @@ class _RankState:
         arch = self.checkpoint.model.arch
         mtp = any(key.startswith("mtp.") for key, _ in weights_in(other.file for other in self.ranks))
         pipelined = any(other.pp for other in self.ranks)
-        return BucketRules(
-            bucketing_of(self.checkpoint.saved_run), rank.pp, pipelined and (arch.tied or mtp), arch.tied
-        )
+        copies_embedding = pipelined and (arch.tied or mtp)
+        return BucketRules(bucketing_of(self.checkpoint.saved_run), rank.pp, copies_embedding, arch.tied)
 
 
 def _buffers_path(rank: SavedRank) -> str:

@@ -25,40 +25,25 @@ _CONVERT = "To keep it, convert the checkpoint with --to megatron and this layou
 def resuming_args(checkpoint: Checkpoint, layout: Layout) -> tuple[dict[str, Any], list[str]]:
     """The arguments for a job at this layout, and what its user should know."""
     state = checkpoint.optimizer
-    unchanged = layout == checkpoint.layout
     fresh = {"no_load_optim": True, "no_load_rng": True}
     if state is None or state.trainer != MEGATRON:
         return fresh, []
     if state.stale:
         return fresh, [f"Megatron cannot load the optimizer state, so these flags leave it behind. {state.stale}"]
     saved, unread = _read(checkpoint, state)
-    if not unchanged and not _is_movable(checkpoint, state, saved, layout):
-        remedy = f"Nor can it be converted. {unread}" if unread else _CONVERT
-        return fresh, [
-            f"Megatron cannot load this {state.kind} state of {state.name} at {layout}, so these flags leave it "
-            f"behind. {remedy}"
-        ]
-    if state.kind != DP_RESHARDABLE and precision_of(checkpoint.saved_run).keeps_remainders(checkpoint.main_dtype):
-        return fresh, [
-            f"Megatron cannot load the remainders that it saved as {state.kind}, so these flags leave the optimizer "
-            "state behind. To keep it, convert the checkpoint with --to megatron."
-        ]
+    if reason := _why_left_behind(checkpoint, state, layout, saved, unread):
+        return fresh, [reason]
     run = checkpoint.saved_run.args
-    if kinds := interleaved.recut(run, layout):
-        return fresh, [
-            f"Under {kinds[0].size}, Megatron loads optimizer state only at the {kinds[0].cut_by.upper()} that saved "
-            "it, so these flags leave it behind."
-        ]
-    rng = checkpoint.run_state.read_rng is not None and same_ranks(checkpoint.layout, layout)
+    loads_rng = checkpoint.run_state.read_rng is not None and same_ranks(checkpoint.layout, layout)
     note = _promise(checkpoint, state, saved, unread)
     settings = algorithms.known_settings(checkpoint.saved_run)
-    args = {algorithms.DISTRIBUTED: state.kind != NOT_DISTRIBUTED, "no_load_rng": not rng}
-    if rng:
+    args = {algorithms.DISTRIBUTED: state.kind != NOT_DISTRIBUTED, "no_load_rng": not loads_rng}
+    if loads_rng:
         args |= seeding_args(checkpoint.saved_run)
     args |= algorithms.as_flags(settings)
     of_optimizer, notes = _optimizer_args(checkpoint, state.kind)
     notes += algorithms.layout_notes(settings, layout)
-    notes.append(note if rng else f"{note} The RNG state starts afresh.")
+    notes.append(note if loads_rng else f"{note} The RNG state starts afresh.")
     return args | of_optimizer | adopted.job_args(run) | interleaved.state_args(run), notes
 
 
@@ -69,6 +54,30 @@ def _read(checkpoint: Checkpoint, state: Optimizer) -> tuple[State | None, str]:
             return state.read(checkpoint.stored), ""
     except InputError as error:
         return None, str(error)
+
+
+def _why_left_behind(
+    checkpoint: Checkpoint, state: Optimizer, layout: Layout, saved: State | None, unread: str
+) -> str | None:
+    """The warning for state that a job at this layout cannot load."""
+    run = checkpoint.saved_run
+    if layout != checkpoint.layout and not _is_movable(checkpoint, state, saved, layout):
+        remedy = f"Nor can it be converted. {unread}" if unread else _CONVERT
+        return (
+            f"Megatron cannot load this {state.kind} state of {state.name} at {layout}, so these flags leave it "
+            f"behind. {remedy}"
+        )
+    if state.kind != DP_RESHARDABLE and precision_of(run).keeps_remainders(checkpoint.main_dtype):
+        return (
+            f"Megatron cannot load the remainders that it saved as {state.kind}, so these flags leave the optimizer "
+            "state behind. To keep it, convert the checkpoint with --to megatron."
+        )
+    if kinds := interleaved.recut(run.args, layout):
+        return (
+            f"Under {kinds[0].size}, Megatron loads optimizer state only at the {kinds[0].cut_by.upper()} that saved "
+            "it, so these flags leave it behind."
+        )
+    return None
 
 
 def _is_movable(checkpoint: Checkpoint, state: Optimizer, saved: State | None, layout: Layout) -> bool:

@@ -19,7 +19,7 @@ class ChainLink(NamedTuple):
 
     groups: list[Group]
     distributed: bool
-    matrices: bool = False  # whether it is the one that a second optimizer stands beside
+    matrices: bool = False  # whether it takes the matrices, as Muon does, and leaves the rest to a second one
 
 
 class _Trained(NamedTuple):
@@ -65,7 +65,7 @@ def links(contents: Contents, training: Training, layout: Layout) -> list[ChainL
         if not own:
             raise InputError("No weight is left for one of the run's optimizers. Give --optimizer drop.")
         if algorithms.distributed and not matrices:
-            chain += _distributed(groups, own, apart, beside=algorithms.matrices is not None)
+            chain += _distributed(groups, own, apart, is_second=algorithms.matrices is not None)
             continue
         dense, experts = _exact_groups(groups, own, apart)
         if algorithms.distributed:  # the layer-wise optimizer holds both
@@ -82,10 +82,10 @@ def _kinds_trained(contents: Contents) -> set[_Trained]:
     return {_Trained(algorithm_of(roles), expert, vector) for roles, expert, vector in kinds}
 
 
-def _distributed(groups: list[Group], trained: set[_Trained], apart: bool, beside: bool) -> Iterator[ChainLink]:
+def _distributed(groups: list[Group], trained: set[_Trained], apart: bool, is_second: bool) -> Iterator[ChainLink]:
     """The distributed optimizer looks up the groups that it has, and passes over the rest. So each is given all."""
     has_dense = not apart or any(not kind.expert for kind in trained)
-    if not has_dense and not beside:
+    if not has_dense and not is_second:
         raise InputError(
             "The run trained only experts. Megatron can neither load nor save such a run where they have an optimizer "
             "of their own. Convert for EP 1 with ETP equal to TP, or give --optimizer drop."
@@ -103,15 +103,19 @@ def _exact_groups(groups: list[Group], trained: set[_Trained], apart: bool) -> t
     for kind in sorted(trained):
         if not apart or not kind.expert:
             continue
-        # Megatron spares vectors the weight decay, and gives the indexer of sparse attention groups of its own.
-        fitting = [group for group in groups if (group.get("wd_mult") == 0) == kind.vector]
-        fitting = [group for group in fitting if not group.get("is_dsa_indexer")]
+        fitting = [group for group in groups if _could_hold(group, kind)]
         if len(fitting) != 1:
             raise InputError(
                 f"The run has {len(fitting)} parameter groups that could be its experts', and a job at this layout "
                 "must be told which. Convert for EP 1 with ETP equal to TP, or give --optimizer drop."
             )
         experts += fitting
-        if kind._replace(expert=False) not in trained:
+        if kind._replace(expert=False) not in trained:  # no dense weight is left in that group
             dense.remove(fitting[0])
     return marked(dense, experts=False), marked(experts, experts=True)
+
+
+def _could_hold(group: Group, experts: _Trained) -> bool:
+    """Megatron spares vectors the weight decay, and gives the indexer of sparse attention groups of its own."""
+    is_for_vectors = group.get("wd_mult") == 0
+    return is_for_vectors == experts.vector and not group.get("is_dsa_indexer")

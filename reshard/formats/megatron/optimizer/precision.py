@@ -21,12 +21,12 @@ _SCALED = ("fp16", "fp8")  # types that fused Adam holds with a scale
 
 
 class StatePrecision(NamedTuple):
-    """A run's settings for that."""
+    """A run's settings of the precision-aware optimizer."""
 
     aware: bool | None = None  # None where nothing was saved that says
     offload: bool = False
-    fraction: float | None = None  # that is offloaded
-    narrow: Mapping[str, str] = {}  # the arguments that name another type than fp32, with that
+    fraction: float | None = None  # of the state that is offloaded
+    narrow: Mapping[str, str] = {}  # each argument that names another type than fp32, and that type
     recipe: str | None = None  # the FP8 recipe, unless it is the default. It counts even in a run without FP8
     allows_remainders: bool = True
 

@@ -56,7 +56,7 @@ def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Che
 def from_index(
     store: Reader, files: dict[str, FileInfo], reading: ReadOptions, index: dcp.Index, common: Mapping[str, Any]
 ) -> tuple[Checkpoint, Arch]:
-    """Its weights, and the architecture as saved, with any MTP layers."""
+    """The checkpoint's weights, and its architecture as saved, with any MTP layers that are being dropped."""
     inventory = Inventory(store.url)
     weights = _weights(index, inventory)
     language, vision = tower.split(weights)
@@ -83,31 +83,19 @@ def from_index(
 
     params = builds.of_keys(model, identity.run, count_unknown, is_hybrid(language, identity.run.args))
     mapper = Mapper(params, inventory, weight_shards)
-    foreign = {}
-    for key, tensor in kept.items():
-        if mapper.add(key, tensor):
-            continue
-        if rule := recomputed(key):
-            inventory.drop(key, rule)
-        else:
-            foreign[key] = tensor
-    # A known tensor of another layer shows a wrong config, and without saved args so may any other.
+    foreign = _add_language(kept, mapper, inventory)
+    # Unknown tensors are copied only if the config is beyond doubt: saved args confirm it, and none is misplaced.
     if foreign and identity.run.has_architecture and not any(_is_misplaced(key, params) for key in foreign):
         model, warning = keyed.carry(model, foreign, index.objects, inventory, FORMAT)
         identity.warnings.append(warning)
     else:
         for key in foreign:
             inventory.unknown(key)
-    saved_tower = tower.Tower(params, heads=heads)
-    for key, tensor in vision.items():
-        if known := saved_tower.find(key):
-            mapper.add_chunks(key, tensor, Placement(known.param, known.prefix, known.axes), zero_padding=True)
-        else:
-            inventory.unknown(key)
-    stacked = any(key.number is None for key in map(layer_key, language.keys() - foreign.keys()) if key)
+    _add_tower(vision, tower.Tower(params, heads=heads), mapper, inventory)
+
     details = FormatDetails()
     if language:
-        key_scheme = "stacked" if stacked else "per-layer"
+        key_scheme = _key_scheme(language.keys() - foreign.keys())
         details = FormatDetails(key_scheme=key_scheme, layer_spec=_spec(params, language, index, run))
     rows = evidence.vocab_rows
     checkpoint = opened(FORMAT, store, files, identity._replace(model=model), params, inventory, reading, details, rows)
@@ -118,6 +106,32 @@ def from_index(
         checkpoint.run_state = checkpoint.run_state._replace(padding={})  # its shards' own lies among those rows
         checkpoint.unrunnable = f"{FLAG} has padded its weights, for the layout that saved them"
     return checkpoint, identity.model.arch
+
+
+def _add_language(tensors: Mapping[str, dcp.Chunked], mapper: Mapper, inventory: Inventory) -> dict[str, dcp.Chunked]:
+    """Add the language model's tensors to the inventory, and return those that no block knows."""
+    foreign = {}
+    for key, tensor in tensors.items():
+        if mapper.add(key, tensor):
+            continue
+        if rule := recomputed(key):
+            inventory.drop(key, rule)
+        else:
+            foreign[key] = tensor
+    return foreign
+
+
+def _add_tower(tensors: Mapping[str, dcp.Chunked], built: tower.Tower, mapper: Mapper, inventory: Inventory) -> None:
+    for key, tensor in tensors.items():
+        if known := built.find(key):
+            mapper.add_chunks(key, tensor, Placement(known.param, known.prefix, known.axes), zero_padding=True)
+        else:
+            inventory.unknown(key)
+
+
+def _key_scheme(keys: Iterable[str]) -> str:
+    in_layers = filter(None, map(layer_key, keys))
+    return "stacked" if any(key.number is None for key in in_layers) else "per-layer"
 
 
 def _weights(index: dcp.Index, inventory: Inventory) -> dict[str, dcp.Chunked]:
