@@ -25,7 +25,7 @@ class UndecodableError(InputError):
     def __str__(self) -> str:
         return (
             f"{self.form}, which reshard cannot decode. It can only copy such a model whole, with --to hf and "
-            "--dtype keep. For anything else, use the model's unquantised release."
+            "--dtype keep. For anything else, use the published model that is not quantised."
         )
 
 
@@ -120,7 +120,7 @@ class Encoding(ABC):
         return None
 
     def covers(self, weight: Weight, routed: bool) -> bool:
-        """Whether releases store this weight so. `routed` is whether the model has experts."""
+        """Whether published models store this weight so. `routed` is whether the model has experts."""
         return weight.quantisable
 
     @property

@@ -160,17 +160,12 @@ class _ModelKeys:
 
     def _is_copy(self, shapes: Mapping[str, Shape]) -> bool:
         """Whether they are the model's, with no further head. Vectors show that: no quantisation reshapes them."""
-        vectors = {_tensor_of(entry) for entry in self._entries.values() if len(entry.stored_shape) == 1}
-        present = {_tensor_of(self._entries[key]) for key, shape in shapes.items() if self._holds(key, shape)}
+        vectors = {entry.first_tensor for entry in self._entries.values() if len(entry.stored_shape) == 1}
+        present = {self._entries[key].first_tensor for key, shape in shapes.items() if self._holds(key, shape)}
         if len(vectors & present) <= _SHARE_OF_A_COPY * len(vectors):
             return False
         modules = {key.rpartition(".")[0] for key in self._entries} | {"lm_head", "rotary_emb"}
         return all(_IN_A_LAYER.search(key) or key.rpartition(".")[0] in modules for key in shapes)
-
-
-def _tensor_of(entry: Entry) -> str:
-    """The first logical tensor in an array."""
-    return entry.members[0][0]
 
 
 def _bare(key: str) -> str:

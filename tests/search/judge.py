@@ -38,7 +38,7 @@ def judge(draw, megatron, folder):
     if draws.FORMATS[draw.converted_to] == "megatron-legacy":
         options["mtp_module"] = megatron.mtp_module
     result = saved.convert(folder / "saved", folder / "out", draws.FORMATS[draw.converted_to], **options)
-    assert not [warning for warning in result.warnings if "No block knows" in warning]
+    assert not [warning for warning in result.warnings if "has these tensors under the same keys" in warning]
     try:
         megatron(draw, draw.after, folder / "out", second)
     except AssertionError:

@@ -1,6 +1,5 @@
 """Account for every array of a Hugging Face checkpoint: a weight claims it, or a named rule drops it."""
 
-import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -87,7 +86,7 @@ class ArrayClaims:
             if self._claim_whole(entry, name, form):
                 return
 
-        for member in itertools.chain(*entry.members):
+        for member in entry.tensors:
             self._note(member, entry, encoding)
         for component in components:
             self._claim_pieces(component, is_the_weight=component is entry)
@@ -114,7 +113,7 @@ class ArrayClaims:
         array = self._unclaimed.pop(component.key)
         self.inventory.check_shape(component.key, array.shape, component.stored_shape)
         for member, names in enumerate(component.members):
-            self.inventory.add_array(component.key, array, component.pieces(member, member * component.member_size))
+            self.inventory.add_array(component.key, array, component.pieces_in_array(member))
             if not is_the_weight:
                 self.shapes.update(zip(names, component.part_shapes, strict=True))
 
@@ -125,7 +124,7 @@ class ArrayClaims:
             return
         if array.dtype not in PLAIN_FLOATS:
             return
-        self._note(entry.members[0][0], entry, None)
+        self._note(entry.first_tensor, entry, None)
         self._claim_pieces(entry, is_the_weight=True)
         self.inventory.expect_zeros(entry.key, array, entry.padding)
 

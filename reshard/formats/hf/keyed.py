@@ -41,7 +41,7 @@ def read(
     for keyed in in_order:
         for entry in quantisation.components(keyed_entry(keyed), quantised.get(keyed)):
             for member, (name,) in enumerate(entry.members):
-                inventory.add_array(entry.key, arrays[entry.key], entry.pieces(member, member * entry.member_size))
+                inventory.add_array(entry.key, arrays[entry.key], entry.pieces_in_array(member))
                 shapes[name] = entry.shape
     for key, blob in scales.items():
         inventory.add_whole(key, blob, key + ACTIVATION, blob.shape)

@@ -13,7 +13,7 @@ from reshard.model import Arch, Keyed, Shape, layer_tensors, matrix, model_weigh
 from reshard.pieces import PADDING, Box, Piece, new
 from reshard.vision import WholeTower
 
-MTP_COPIES = ("embed", "head")  # some releases repeat these in each MTP layer
+MTP_COPIES = ("embed", "head")  # some published models repeat these in each MTP layer
 
 
 class Entry(NamedTuple):
@@ -29,6 +29,21 @@ class Entry(NamedTuple):
     split: bool = False  # it is a module of its own, which transformers has cut from the tensor
     halved_heads: int = 0  # if its rows are this many heads, each with its even rows before its odd ones
     heights: tuple[int, ...] = ()  # the rows of each part, where it fuses the matrices of one block
+
+    @property
+    def first_tensor(self) -> str:
+        """The logical tensor that stands for the array. The others are of its kind, and are quantised if it is."""
+        return self.members[0][0]
+
+    @property
+    def tensors(self) -> list[str]:
+        """All the logical tensors in the array."""
+        return list(itertools.chain.from_iterable(self.members))
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether the array has three axes, as fused experts do."""
+        return len(self.stored_shape) == 3
 
     @property
     def part_shapes(self) -> list[Shape]:
@@ -90,6 +105,16 @@ class Entry(NamedTuple):
         for name, shape, first_row in zip(names, self.part_shapes, first_rows, strict=True):
             box = Box.whole(*matrix(shape))
             pieces.append(Piece(name, box, offset + first_row * row_step, rows_apart * row_step, column_step))
+        return pieces
+
+    def pieces_in_array(self, member: int) -> list[Piece]:
+        """Where one member's logical tensors lie in the whole array."""
+        return self.pieces(member, member * self.member_size)
+
+    def all_pieces(self) -> list[Piece]:
+        pieces = []
+        for member in range(len(self.members)):
+            pieces += self.pieces_in_array(member)
         return pieces
 
     def spacing_of_parts(self) -> tuple[list[int], int]:
@@ -169,8 +194,6 @@ def keyed_entry(keyed: Keyed) -> Entry:
 
 
 def _mtp_copies(names: Names, prefixes: Prefixes, arch: Arch, layer: int) -> Iterator[Entry]:
-    if layer < arch.layers:
-        return
     for name in MTP_COPIES:
         if name in names:
             key = f"{prefixes.before('mtp.', layer, arch.layers)}{names[name]}"
@@ -264,7 +287,7 @@ def _tower_entries(names: Names, prefixes: Prefixes, arch: Arch) -> Iterator[Ent
             stored = (1, *shape) if stem == "positions" else None
             yield Entry(prefix + _key(named.replace("{}", layer), bias), [(name,)], shape, stored=stored)
         elif isinstance(named, Fused) and stem.endswith(f".{named.parts[0]}"):
-            members = [tuple(f"vision.layers.{layer}.attn.{x}{bias}" for x in named.parts)]
+            members = [_fused_names(f"vision.layers.{layer}.attn", named, bias)]
             heights = (shape[0],) * len(named.parts)
             yield Entry(prefix + _key(named.key.replace("{}", layer), bias), members, shape, named, heights=heights)
 
@@ -323,8 +346,8 @@ def _entries_at(
     place: _LayerPlace, names: Names, arch: Arch, layer: int, complete_for: Family | None
 ) -> Iterator[Entry]:
     mtp = layer >= arch.layers
-    tensors = list(layer_tensors(arch, layer))
-    for name, shape in tensors:
+    shapes = dict(layer_tensors(arch, layer))
+    for name, shape in shapes.items():
         stem, bias = _split_bias(name)
         expert = ""
         if stem.startswith("experts."):
@@ -352,12 +375,12 @@ def _entries_at(
         # A fused array holds several tensors, and is yielded at the first of them.
         key = prefix + _key(named.key, bias)
         module, _, part = stem.partition(".")
-        if part not in named.parts or not (expert or _can_be_joined(module, named, names, dict(tensors))):
+        if part not in named.parts or not (expert or _can_be_joined(module, named, names, shapes)):
             raise InputError(f"A family names {name} by Fused, whose parts must all have that name, and one width.")
         if not expert:
             if part == named.parts[0]:
                 members = [_fused_names(place.name + module, named, bias)]
-                heights = tuple(dict(tensors)[one][0] for one in _fused_names(module, named, ""))
+                heights = tuple(shapes[one][0] for one in _fused_names(module, named, ""))
                 yield Entry(key, members, shape, named, mtp, heights=heights)
         elif expert == "0" and part == named.parts[0]:
             members = [_fused_names(f"{place.name}experts.{number}", named, bias) for number in range(arch.experts)]
@@ -406,4 +429,6 @@ def _key(weight: str, bias: str) -> str:
     """The key of a weight, or of its bias."""
     if not bias:
         return weight
-    return weight.removesuffix("weight") + "bias" if weight.endswith(".weight") else f"{weight}_bias"
+    if weight.endswith(".weight"):
+        return weight.removesuffix("weight") + "bias"
+    return f"{weight}_bias"

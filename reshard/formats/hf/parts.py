@@ -1,6 +1,6 @@
 """Parts of a Hugging Face checkpoint that no block knows, such as a drafter. They go by their keys, to this format.
 
-A part is carried only beside a model that is whole without it, and only if it cannot be that model's own weight under
+A part is copied only beside a model that is whole without it, and only if it cannot be that model's own weight under
 a wrong name.
 """
 
@@ -142,7 +142,7 @@ def _last_names(key: str) -> tuple[str, ...]:
 
 def _carrying(checkpoint: Checkpoint, part: Arrays, refusal: str) -> Checkpoint:
     model = checkpoint.model
-    formats = Limit([FORMAT], f"{refusal} Only --to {FORMAT} carries such a part, by its keys.")
+    formats = Limit([FORMAT], f"{refusal} Only --to {FORMAT} copies such a part, by its keys.")
     is_plain = all(array.dtype in (*PLAIN_FLOATS, "int64", "bool") for array in part.values())
     alone = keyed.read(checkpoint.store, part, {} if is_plain else model.config, model.side_files, formats)
     if not checkpoint.tensors.keys().isdisjoint(alone.tensors):
@@ -152,7 +152,7 @@ def _carrying(checkpoint: Checkpoint, part: Arrays, refusal: str) -> Checkpoint:
         dtypes = dtypes._replace(reason=f"{refusal} reshard does not know which weights of such a part to quantise.")
     widest = SIZE[checkpoint.main_dtype]
     carried = tuple(_keeping_its_width(one, part, widest) for one in alone.model.arch.keyed)
-    warning = f"No block knows {some(part)}. A Hugging Face target has these tensors under the same keys."
+    warning = f"reshard does not know {some(part)}. A Hugging Face target has these tensors under the same keys."
     model = model._replace(
         arch=dataclasses.replace(model.arch, keyed=carried),
         formats=formats,

@@ -97,9 +97,9 @@ def recogniser(
 
     `arrays` are those that no weight has claimed yet. `header_of` knows the others too.
     """
-    kinds = sorted(registry.QUANTISATIONS, key=lambda kind: not kind.declared_by(config))
+    declared = {kind for kind in registry.QUANTISATIONS if kind.declared_by(config)}
+    kinds = sorted(registry.QUANTISATIONS, key=lambda kind: kind not in declared)
     configured = functools.cache(lambda kind: kind.from_config(config))
-    declared = {kind for kind in kinds if kind.declared_by(config)}
 
     def dtype_of(key: str) -> str | None:
         return arrays[key].dtype if key in arrays else None
@@ -109,10 +109,10 @@ def recogniser(
 
     def recognise(weight: Entry) -> Encoding | None:
         key = weight.key
+        # The encodings whose codes are there, and those of them that have their other arrays too.
         begun = [kind for kind in kinds if kind.holds(key, dtype_of)] if len(weight.shape) == 2 else []
-        for kind in begun:
-            if lacking(kind, key):
-                continue
+        complete = [kind for kind in begun if not lacking(kind, key)]
+        for kind in complete:
             encoding: Encoding | None = configured(kind).among(key, header_of)
             if encoding:
                 headers = [arrays[part.key(key)] for part in kind.components]
@@ -120,11 +120,12 @@ def recogniser(
                 encoding = encoding.as_stored(shape, [(header.dtype, header.shape) for header in headers])
                 _require_known_scales(weight, encoding, arrays, where)
                 return encoding
-        if any(not lacking(kind, key) for kind in begun):
+        if complete:
             raise UndecodableError(f"{key!r} in {where} has scales in a layout of their own")
         if begun and dtype_of(f"{key}_amax"):
             raise UndecodableError(f"{key!r} in {where} has its outer scale as a largest value and a divisor")
-        if likeliest := next((kind for kind in begun if kind in declared or not kind.families), None):
+        likeliest = next((kind for kind in begun if kind in declared or not kind.families), None)
+        if likeliest:
             missing = lacking(likeliest, key)[0]
             raise InputError(
                 f"{key!r} in {where} is {likeliest.title}, but has no {missing.key(key)!r} in {missing.dtypes[0]}. "

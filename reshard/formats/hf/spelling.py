@@ -35,9 +35,16 @@ def as_loaded(model: Description, encoded: Collection[str], loader: str | None) 
     if not model.family_name:
         return model.family
     decoder, mtp = _stacks(model, encoded, loader)
-    names = {**decoder.written, **{name: decoder.read[0][name] for name in _unread(decoder, bool(encoded))}}
-    mtp_names = {**mtp.written, **{name: mtp.read[0][name] for name in _unread(mtp, bool(encoded))}}
-    return dataclasses.replace(model.family, names=names, mtp_names=mtp_names)
+    quantised = bool(encoded)
+    return dataclasses.replace(model.family, names=_respelt(decoder, quantised), mtp_names=_respelt(mtp, quantised))
+
+
+def _respelt(stack: _Stack, quantised: bool) -> Names:
+    usual = stack.read[0]
+    names = dict(stack.written)
+    for name in _unread(stack, quantised):
+        names[name] = usual[name]
+    return names
 
 
 def require_loaded(model: Description, encoded: Collection[str], loader: str | None) -> None:
@@ -119,8 +126,8 @@ def _has_quantised_experts(model: Description, encoded: Collection[str], mtp: bo
 def _unread(stack: _Stack, quantised: bool) -> Iterator[str]:
     """The names that are spelt as no loader reads them.
 
-    A quantised model follows its release, whose config lists modules by those names. Only experts that are all plain
-    must still be spelt as usual there, since a loader holds them as it does in a plain model.
+    A quantised model follows the published one, whose config lists modules by those names. Only experts that are
+    all plain must still be spelt as usual there, since a loader holds them as it does in a plain model.
     """
     for name, key in stack.written.items():
         if quantised and (stack.quantised_experts or not name.startswith(_EXPERTS)):

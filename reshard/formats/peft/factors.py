@@ -1,7 +1,6 @@
 """Where each logical tensor's factors lie in PEFT's lora_A and lora_B."""
 
 from collections.abc import Iterator
-from itertools import chain
 from typing import NamedTuple
 
 from reshard.checkpoint.adapter import band_of
@@ -36,10 +35,6 @@ class Factor(NamedTuple):
     rank: int
 
     @property
-    def stacked(self) -> bool:
-        return len(self.entry.stored_shape) == 3
-
-    @property
     def rows(self) -> range | None:
         """Those of the logical tensor, where its module holds only some."""
         entry = self.entry
@@ -47,9 +42,9 @@ class Factor(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        """Of all that it changes."""
+        """The names of the tensors that it changes, or of their bands of rows."""
         rows = self.rows
-        return [band_of(name, rows) if rows else name for name in chain(*self.entry.members)]
+        return [band_of(name, rows) if rows else name for name in self.entry.tensors]
 
     def gives_b(self, flipped: bool) -> bool:
         """Whether its width is the weight's outputs."""
@@ -66,7 +61,7 @@ class Factor(NamedTuple):
         inventory.check_shape(self.key, self.array.shape, self.shape(flipped))
         array = self.array
         for piece in self._pieces(flipped):
-            if self.stacked and self.letter == "B" and isinstance(array, Blob) and not array.strides:
+            if self.entry.is_stacked and self.letter == "B" and isinstance(array, Blob) and not array.strides:
                 blob, dense = gathered(array, piece)  # an expert's values are spread over the whole array
                 inventory.add(self.key, blob, [dense])
             else:
@@ -105,7 +100,7 @@ class Factor(NamedTuple):
 
 def experts_flipped(factors: list[Factor], where: str) -> bool:
     """Which way round the factors of fused experts are depends on PEFT's release and on the family. Shapes show it."""
-    stacked = [factor for factor in factors if factor.stacked]
+    stacked = [factor for factor in factors if factor.entry.is_stacked]
     if not stacked:
         return False
     fit_upright = all(factor.array.shape == factor.shape(flipped=False) for factor in stacked)

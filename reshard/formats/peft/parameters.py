@@ -1,6 +1,5 @@
 """An adapter's tensors, as the parameters of transformers' model that PEFT changes."""
 
-import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -34,12 +33,12 @@ def changed_parameters(adapter: LoneAdapter) -> ChangedParameters:
     with_factors = []
     replaced = []
     for entry in entries:
-        tensors = [adapter.tensors[name] for name in itertools.chain(*entry.members) if name in adapter.tensors]
+        tensors = [adapter.tensors[name] for name in entry.tensors if name in adapter.tensors]
         if any(tensor.updates for tensor in tensors):
             with_factors.append(entry)
         if any(tensor.overlay for tensor in tensors):
             replaced.append(entry)
-    unnamed = [entry.members[0][0] for entry in (*with_factors, *replaced) if not entry.key]
+    unnamed = [entry.first_tensor for entry in (*with_factors, *replaced) if not entry.key]
     if unnamed:
         raise InputError(
             f"transformers joins or splits {some(unnamed)} as it loads, so PEFT has no name for what this adapter "
@@ -62,11 +61,11 @@ def _require_known_names(model: Description) -> None:
 
 
 def _adapted(entry: Entry, adapter: LoneAdapter) -> Adapted:
-    if len(entry.stored_shape) == 3 and adapter.base.family.model_type in _TURNED:
+    if entry.is_stacked and adapter.base.family.model_type in _TURNED:
         raise InputError(
             f"PEFT turns the factors of {entry.key} another way than reshard writes. Merge it, with --to hf."
         )
-    names = list(itertools.chain(*entry.members))
+    names = entry.tensors
     if names[0].endswith(".mamba.out"):  # transformers' kernels read that weight past any wrapper
         raise InputError(f"PEFT loads no factors for {entry.key}, which is a Mamba layer's. Merge it, with --to hf.")
     loras = {_lora(adapter.tensors.get(name)) for name in names}
@@ -103,10 +102,7 @@ def _whole(entry: Entry, adapted: dict[str, Adapted]) -> PeftArray:
     """A tensor that is saved as it is. In a module with factors, it lies inside one wrapper for each pair of those."""
     module, _, leaf = entry.key.rpartition(".")
     wrappers = "".join(".base_layer" for key in adapted if module_of(key) == module)
-    pieces = []
-    for member in range(len(entry.members)):
-        pieces += entry.pieces(member, member * entry.member_size)
-    return PeftArray(f"{ROOT}{module}{wrappers}.{leaf}", entry.stored_shape, pieces)
+    return PeftArray(f"{ROOT}{module}{wrappers}.{leaf}", entry.stored_shape, entry.all_pieces())
 
 
 def _saved_modules(entries: list[Entry], replaced: list[Entry], adapted: dict[str, Adapted]) -> list[str]:

@@ -134,7 +134,7 @@ class PeftAdapter:
     def _add_factors(self, adapter: AdapterWeights, saved: list[_SavedFactor]) -> None:
         flipped = experts_flipped([one.factor for one in saved], self.store.url)
         for factor, module, of_embedding in saved:
-            factor.add_to(adapter.inventory, of_embedding or (flipped and factor.stacked))
+            factor.add_to(adapter.inventory, of_embedding or (flipped and factor.entry.is_stacked))
             alpha = self._alphas.of(module)
             for name in factor.names:
                 adapter.merge(name, factor.rank, alpha, bool(self._config.get("use_rslora")), factor.rows)
@@ -191,7 +191,7 @@ def _add_whole(inventory: Inventory, key: str, array: Array, entry: Entry | None
         return
     inventory.check_shape(key, array.shape, entry.stored_shape)
     for member in range(len(entry.members)):
-        inventory.add_array(key, array, entry.pieces(member, member * entry.member_size))
+        inventory.add_array(key, array, entry.pieces_in_array(member))
 
 
 def _plain(key: str) -> str:

@@ -72,7 +72,7 @@ def advice(adapter: Adapter, loader: str | None) -> list[str]:
 
 def kind_of(adapted: Adapted) -> str:
     """Its logical name, without the numbers of its layer and its expert."""
-    name = re.sub(r"^layers\.\d+\.", "", adapted.entry.members[0][0])
+    name = re.sub(r"^layers\.\d+\.", "", adapted.entry.first_tensor)
     return re.sub(r"^experts\.\d+\.", "experts.", name)
 
 
@@ -148,12 +148,12 @@ def _is_read(adapted: Adapted, spelling: Spelling) -> bool:
 
 
 def _stack_faults(adapter: Adapter) -> Iterator[_Fault]:
-    names = {adapted.entry.members[0][0] for adapted in adapter.values()}
+    names = {adapted.entry.first_tensor for adapted in adapter.values()}
     orphans = []
     incomplete = []
     for key, adapted in adapter.items():
         kind = kind_of(adapted)
-        layer = adapted.entry.members[0][0].removesuffix(kind)
+        layer = adapted.entry.first_tensor.removesuffix(kind)
         if any(kind in others and layer + first not in names for first, *others in _STACKS):
             orphans.append(key)
         if kind in _NEEDED_BESIDE and layer + _NEEDED_BESIDE[kind] not in names:

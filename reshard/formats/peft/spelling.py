@@ -34,12 +34,12 @@ class Adapted(NamedTuple):
 
     @property
     def is_experts(self) -> bool:
-        return len(self.entry.stored_shape) == 3
+        return self.entry.is_stacked
 
     @property
     def is_linear(self) -> bool:
         """A router and fused experts are no linear layers, so PEFT takes them as parameters."""
-        return not self.is_experts and not self.entry.members[0][0].endswith(".router")
+        return not self.is_experts and not self.entry.first_tensor.endswith(".router")
 
     @property
     def parts(self) -> list[str]:

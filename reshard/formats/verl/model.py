@@ -84,8 +84,7 @@ def in_transformers(model: Description) -> list[StateDictItem]:
     places = {}
     for entry in in_memory.state_dict(model):
         shapes[entry.key] = entry.stored_shape
-        members = range(len(entry.members))
-        places[entry.key] = [piece for member in members for piece in entry.pieces(member, member * entry.member_size)]
+        places[entry.key] = entry.all_pieces()
     if arch.tied and not arch.labels:
         embedding = next(key for key, pieces in places.items() if pieces[0].tensor == "embed")
         shapes[_HEAD] = shapes[embedding]

@@ -63,7 +63,7 @@ def test_odd_mtp_layers_are_dropped_or_carried_whole(kind, tmp_path):
     result = reshard.convert(source, tmp_path / "kept", "hf", max_shard_size="50KB")
     weights.assert_same(tmp_path / "kept", source)
     assert weights.config(tmp_path / "kept") == weights.config(source)
-    assert result.family and any("No block knows" in warning for warning in result.warnings)
+    assert result.family and any("has these tensors under the same keys" in warning for warning in result.warnings)
     assert reshard.verify(source, tmp_path / "kept").ok
     with pytest.raises(reshard.InputError, match="--mtp drop"):
         reshard.convert(source, tmp_path / "refused", "megatron")
