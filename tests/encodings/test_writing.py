@@ -122,6 +122,15 @@ def test_keep_plain_adds_to_a_releases_lists(tmp_path):
     assert not any("o_proj.input_scale" in key for key in weights.load(tmp_path / "out"))
 
 
+@pytest.mark.parametrize("listed", [5, "lm_head"])
+def test_keep_plain_refuses_to_add_to_what_is_no_list(listed, tmp_path):
+    folder = forms.unpack("modelopt_nvfp4", tmp_path)
+    declared = weights.config(folder / "quantised")["quantization_config"]
+    like = weights.edit_config(folder / "quantised", quantization_config=declared | {"ignore": listed})
+    with pytest.raises(reshard.InputError, match=f"--like has ignore {listed!r}, which is no list"):
+        reshard.convert(folder / "bf16", tmp_path / "out", "hf", dtype="like", like=like, keep_plain="o_proj")
+
+
 def test_keep_plain_adds_to_a_list_that_only_a_side_file_has(tmp_path):
     folder = forms.unpack("modelopt_nvfp4", tmp_path)
     release = weights.edit_config(folder / "quantised", quantization_config=...)

@@ -86,24 +86,30 @@ def _side_file_ignoring(files: SideFiles, modules: list[str]) -> SideFiles:
     if not document:
         return files
     declaration = fields(document.get("quantization"))
-    listed = declaration.get("exclude_modules") or ()
-    declaration = declaration | {"exclude_modules": [*listed, *modules]}
+    declaration = _extended(declaration, "exclude_modules", modules)
     return files.with_made({SIDE_FILE: json_bytes(document | {"quantization": declaration})})
 
 
 def _config_ignoring(config: dict[str, Any], modules: list[str]) -> dict[str, Any]:
     """The config, with more modules in each list of those that are plain."""
-    if not settings(config):  # ModelOpt's older releases have only the side file
+    if not settings(config):  # ModelOpt's older versions write only the side file
         return config
     declaration = dict(settings(config))
     lists = [key for key in _IGNORE_LISTS if key in declaration]
     for key in lists or [_usual_list(config)]:
-        listed = declaration.get(key) or ()
-        declaration[key] = [*listed, *modules]
+        declaration = _extended(declaration, key, modules)
     if config.get(QUANTISATION):
         return config | {QUANTISATION: declaration}
     nested = ModelConfig(config)
     return nested.with_language({**nested.language, QUANTISATION: declaration})
+
+
+def _extended(declaration: dict[str, Any], key: str, modules: list[str]) -> dict[str, Any]:
+    """The declaration, with more modules in the list under this key."""
+    listed = declaration.get(key) or []
+    if not isinstance(listed, list):
+        raise InputError(f"The quantisation of --like has {key} {listed!r:.80}, which is no list. Correct it.")
+    return declaration | {key: listed + modules}
 
 
 def _usual_list(config: dict[str, Any]) -> str:
