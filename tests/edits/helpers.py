@@ -8,7 +8,11 @@ IDS = torch.arange(3, 15)[None]
 
 # A tiny model of each family that has a language model.
 MODELS = [*tiny.FAMILIES, *(name for name in tiny_vision.FAMILIES if not name.endswith("_vision")), *peers.TWINS]
-NEVER_CUT = ("bridge_gemma4_e2b", "bridge_gemma4_e4b")  # their layers share keys and values, and a table
+NEVER_CUT = (
+    "bridge_inkling2",
+    "bridge_gemma4_e2b",
+    "bridge_gemma4_e4b",
+)  # their layers share keys and values, and a table
 
 
 def save(name, folder):

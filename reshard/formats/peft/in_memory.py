@@ -10,9 +10,9 @@ from reshard.formats.hf.keys import Entry
 SHOWN = frozenset(
     """
     beam deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 ernie4_5_moe exaone_moe gemma3_text gemma4 glm4_moe
-    glm4_moe_lite glm4v_moe glm5_next glm_moe_dsa gpt_oss granitemoe hy_v3 internvl kimi_k25 llama llama4 mimo_v2_flash
-    minimax_m2 minimax_m3_vl mistral mixtral muse_spark nemotron_h olmoe qwen2 qwen2_5_vl qwen2_moe qwen3 qwen3_5
-    qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe qwen4_exp qwen4_moe
+    glm4_moe_lite glm4v_moe glm5_next glm_moe_dsa gpt_oss granitemoe hy_v3 inkling2 internvl kimi_k25 llama llama4
+    mimo_v2_flash minimax_m2 minimax_m3_vl mistral mixtral muse_spark nemotron_h olmoe qwen2 qwen2_5_vl qwen2_moe qwen3
+    qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe qwen4_exp qwen4_moe
     """.split()  # noqa: SIM905
 )
 

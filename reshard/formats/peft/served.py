@@ -80,6 +80,7 @@ SERVED = {
     "gpt_oss": AdapterSupport(_ROUTER, vllm_fuses_experts=True, interleaves_experts=True),
     "granitemoe": AdapterSupport(_vllm(stops_at="router")),
     "hy_v3": AdapterSupport(_ROUTER, peft_joins_experts=True, vllm_renames={r"\.shared_experts\.": ".shared_mlp."}),
+    "inkling2": AdapterSupport(_UNSHOWN, _UNSHOWN),
     "internvl": AdapterSupport(sglang=Modules("head")),
     "kimi_k25": AdapterSupport(_NO_TABLES, vllm_renames={r"^model\.language_model\.": "language_model.model."}),
     "llama": AdapterSupport(),
