@@ -7,10 +7,10 @@ from reshard.checkpoint.optimizer import Training, is_count
 from reshard.checkpoint.progress import SAMPLES
 from reshard.checkpoint.side_files import Carried
 from reshard.containers import pickler, torchzip, unpickle
+from reshard.containers.plain import read_plain
 from reshard.errors import InputError
 from reshard.formats.deepspeed.files import STEP, TITLE
 from reshard.formats.deepspeed.model_file import ModelFile, SavedAdam, ZeroSave
-from reshard.formats.megatron.optimizer.state_dict import plain
 from reshard.formats.trainers.state import Places
 from reshard.pieces import Shape
 from reshard.storage import Reader
@@ -44,7 +44,7 @@ class Resumption:
 
 def read_training(store: Reader, save: ZeroSave, adam: SavedAdam, places: Places, model_file: Carried) -> Training:
     model = save.model
-    groups = [plain(store, adam.archive, group) for group in adam.groups]
+    groups = [read_plain(store, adam.archive, group) for group in adam.groups]
     partitions = [list(shapes) for shapes in model.partitions]
     if sorted(number for group in groups for number in group["params"]) != list(range(len(partitions))):
         raise ValueError("the parameter groups are not those of the model's file")
@@ -57,7 +57,7 @@ def read_training(store: Reader, save: ZeroSave, adam: SavedAdam, places: Places
         groups=groups,
         partitions=partitions,
         steps=adam.steps,
-        counters={name: plain(store, model.archive, model.state.get(name)) for name in _COUNTERS},
+        counters={name: read_plain(store, model.archive, model.state.get(name)) for name in _COUNTERS},
         shapes=shapes,
         frozen=[key for key in shapes if key not in accounted],
         is_round_robin=model.is_round_robin,
@@ -84,7 +84,7 @@ def own_settings(model: ModelFile) -> tuple[str, ...]:
 
 def step_of(store: Reader, archive: torchzip.Archive, saved: Any) -> int | float | None:
     """torch's Adam counts in a tensor of floats, and DeepSpeed's own in an int. Each needs its kind back."""
-    step = plain(store, archive, saved)
+    step = read_plain(store, archive, saved)
     if step is None:
         return None
     if not is_count(step):
@@ -104,8 +104,8 @@ def _with_step(group: dict[str, Any], steps: list[int | float | None]) -> dict[s
 
 def _settings(store: Reader, model: ModelFile, adam: SavedAdam) -> dict[str, Any]:
     saved = adam.settings
-    settings = {name: plain(store, adam.archive, saved[name]) for name in _PLAIN_SETTINGS if name in saved}
-    settings[_VERSION] = plain(store, adam.archive, saved.get(_VERSION) or model.state.get(_VERSION))
+    settings = {name: read_plain(store, adam.archive, saved[name]) for name in _PLAIN_SETTINGS if name in saved}
+    settings[_VERSION] = read_plain(store, adam.archive, saved.get(_VERSION) or model.state.get(_VERSION))
     if _SCALER in saved or settings.get("dynamic_loss_scale"):
         settings[_SCALER] = _scaler(store, adam.archive, saved[_SCALER])
     return settings
@@ -118,5 +118,5 @@ def _scaler(store: Reader, archive: torchzip.Archive, saved: Any) -> pickler.Ins
     fields = {}
     for field, value in unpickle.fields(saved).items():
         dtype = unpickle.torch_dtype(value)
-        fields[field] = pickler.dtype(dtype) if dtype else plain(store, archive, value)
+        fields[field] = pickler.dtype(dtype) if dtype else read_plain(store, archive, value)
     return pickler.Instance(pickler.Global(module, name), fields)

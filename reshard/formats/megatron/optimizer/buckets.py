@@ -12,12 +12,13 @@ from typing import Any
 from reshard.checkpoint.tensors import Stored
 from reshard.containers import dcp
 from reshard.containers.blob import Blob
+from reshard.containers.plain import read_plain
 from reshard.errors import InputError
 from reshard.formats.megatron.optimizer.built_model import SPECS, BufferOwner, BuiltModel
 from reshard.formats.megatron.optimizer.by_value import Finder
 from reshard.formats.megatron.optimizer.roles import SUFFIX
 from reshard.formats.megatron.optimizer.shares import Bucket, FlatRun, Placed, Share, aligned, buffers, of_optimizer
-from reshard.formats.megatron.optimizer.state_dict import SCALER, Pickled, for_experts, only_item, plain
+from reshard.formats.megatron.optimizer.state_dict import SCALER, Pickled, for_experts, only_item
 from reshard.storage import Reader
 from reshard.storage.parallel import for_each
 
@@ -38,7 +39,7 @@ def read_entries(store: Reader, index: dcp.Index) -> dict[tuple[int, int], Pickl
         entry = {"optimizer": only_item(archive.value)}
         if blob := index.objects.get(key.replace(".optimizer/", f".{SCALER}/")):
             scaler = dcp.read_object(store, blob)
-            entry[SCALER] = plain(store, scaler, only_item(scaler.value))
+            entry[SCALER] = read_plain(store, scaler, only_item(scaler.value))
         return Pickled(archive, entry)
 
     places = {}

@@ -1,15 +1,12 @@
 """Read an optimizer's state dict as plain data: parameter groups, step, loss scaler, scheduler and samples."""
 
-import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from reshard.checkpoint.optimizer import Training, is_count
 from reshard.containers import torchzip, unpickle
-from reshard.containers.elements import read_elements
-from reshard.containers.plain import as_builtins
+from reshard.containers.plain import read_plain
 from reshard.containers.torchzip import Archive
-from reshard.dtypes import numeric
 from reshard.errors import InputError
 from reshard.formats.megatron.optimizer.algorithms import OPTIMIZER
 from reshard.storage import FileInfo, Reader
@@ -39,18 +36,6 @@ def only_item(value: Any) -> dict[str, Any]:
     if isinstance(value, list) and value:
         value = value[0]
     return unpickle.fields(value)
-
-
-def plain(store: Reader, archive: Archive, value: Any) -> Any:
-    """The value in builtin types, which any torch.load accepts. A tensor of one element becomes a number."""
-
-    def number(item: Any) -> Any:
-        if isinstance(item, unpickle.Tensor) and math.prod(item.shape) == 1:
-            return read_elements(store, archive.blob(item)).view(numeric(item.dtype)).item()
-        what = unpickle.qualname(item) or type(item).__name__
-        raise InputError(f"{archive.name} holds a {what} among the optimizer's settings, where plain values belong.")
-
-    return as_builtins(value, number)
 
 
 def chain(optimizer: Any) -> list[Any]:
@@ -96,7 +81,7 @@ def read_training(
         groups = [group | {"step": step} for group in groups]
     scaler = _one_scaler(store, entries)
     saved_scheduler = common.value.get("opt_param_scheduler", common.value.get("lr_scheduler"))
-    scheduler = plain(store, common.archive, saved_scheduler)
+    scheduler = read_plain(store, common.archive, saved_scheduler)
     if not isinstance(scheduler, dict):
         raise InputError("It lacks the scheduler's state, without which Megatron does not resume.")
     samples, operations = _counters(store, files, common)
@@ -129,7 +114,7 @@ def _distinct_groups(store: Reader, entries: Iterable[Pickled]) -> list[dict[str
     for archive, entry in entries:
         for saved in groups_of(entry):
             settings = {key: value for key, value in saved.items() if key not in _OF_ONE_RANK + _CLASSES}
-            group = plain(store, archive, settings)
+            group = read_plain(store, archive, settings)
             identity = repr([group.get(key) for key in _MATCHED_ON])
             if groups.setdefault(identity, group) != group:
                 raise InputError("Two parameter groups that Megatron would take for one have different settings.")
@@ -140,14 +125,14 @@ def _one_step(store: Reader, entries: Iterable[Pickled]) -> int:
     steps = set()
     for archive, entry in entries:
         for step in _steps(entry):
-            steps.add(_whole(plain(store, archive, step), "step"))
+            steps.add(_whole(read_plain(store, archive, step), "step"))
     if len(steps) != 1:
         raise InputError(f"Its parameter groups need one step between them, and have {sorted(steps) or 'none'}.")
     return steps.pop()
 
 
 def _one_scaler(store: Reader, entries: Iterable[Pickled]) -> dict[str, Any] | None:
-    scalers = [plain(store, archive, entry[SCALER]) for archive, entry in entries if SCALER in entry]
+    scalers = [read_plain(store, archive, entry[SCALER]) for archive, entry in entries if SCALER in entry]
     if not scalers:
         return None
     first = scalers[0]
@@ -175,8 +160,8 @@ def _counters(store: Reader, files: Mapping[str, FileInfo], common: Pickled) -> 
         archive = torchzip.read_archive(store, TRAIN_STATE, files[TRAIN_STATE])
         counted = unpickle.fields(archive.value)
         operations = counted.get("floating_point_operations_so_far", 0)
-    samples = {name: _whole(plain(store, archive, counted.get(name, 0)), name) for name in _SAMPLES}
-    operations = plain(store, archive, operations)
+    samples = {name: _whole(read_plain(store, archive, counted.get(name, 0)), name) for name in _SAMPLES}
+    operations = read_plain(store, archive, operations)
     return samples, operations if type(operations) in (int, float) else 0
 
 
