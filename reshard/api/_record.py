@@ -98,7 +98,7 @@ def find_record(store: Reader, iteration: int | None) -> tuple[StoredManifest | 
         return StoredManifest(root, recorded, f"{described}/"), []
     warning = (
         f"{MANIFEST} describes {described}, so {wanted} was only scanned. "
-        f"To hold {described} against it, verify that folder."
+        f"To compare {described} with it, verify that folder."
     )
     return None, [warning]
 

@@ -23,7 +23,7 @@ from reshard.formats.megatron.optimizer.job_args import resuming_args
 from reshard.formats.registry import FORMATS, running_layout
 from reshard.layout import Layout
 from reshard.loaders import CORE, SLIME
-from reshard.options.table import ArgsKeywords
+from reshard.options.keywords import ArgsKeywords
 from reshard.sources.locations import Location
 from reshard.sources.open import SourceSpec
 

@@ -6,7 +6,7 @@ from typing import Unpack
 from reshard.api.convert import run
 from reshard.api.options import parse
 from reshard.api.results import Conversion
-from reshard.options.table import AverageKeywords
+from reshard.options.keywords import AverageKeywords
 from reshard.sources.locations import Location
 
 

@@ -5,7 +5,7 @@ from typing import Unpack
 
 from reshard.api.options import parse_keywords
 from reshard.api.results import Cleaning
-from reshard.options.table import CleanKeywords
+from reshard.options.keywords import CleanKeywords
 from reshard.run.commit import publish
 from reshard.sources.locations import Location, target_at
 from reshard.storage import check_location

@@ -17,8 +17,8 @@ from reshard.api.results import Conversion, Iterations
 from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.errors import InputError, MismatchError
 from reshard.formats.format import Format
+from reshard.options.keywords import ConvertKeywords
 from reshard.options.row import Need
-from reshard.options.table import ConvertKeywords
 from reshard.planner.budget import LEAST_REMOTE
 from reshard.planner.plan import Plan
 from reshard.progress import Progress

@@ -5,7 +5,7 @@ from typing import Unpack
 from reshard.api.options import parse
 from reshard.api.results import Difference
 from reshard.edits.fold import for_comparing
-from reshard.options.table import DiffKeywords
+from reshard.options.keywords import DiffKeywords
 from reshard.progress import Progress
 from reshard.run.checks.compare import compare, differences, summary
 from reshard.sources.locations import Location

@@ -12,7 +12,7 @@ from reshard.formats.megatron.parallel import checked_stages
 from reshard.formats.registry import FORMATS
 from reshard.forward.driver import data as documents
 from reshard.forward.driver.evaluate import Evaluation, Settings, evaluate, require_language_model
-from reshard.options.table import EvalKeywords
+from reshard.options.keywords import EvalKeywords
 from reshard.progress import Progress
 from reshard.sources.locations import Location, StoreOptions, store_at
 

@@ -10,7 +10,7 @@ from reshard.api.options import parse
 from reshard.api.results import Inspection
 from reshard.checkpoint.outline import NoArchitectureError
 from reshard.formats.hf.from_config import count
-from reshard.options.table import InspectKeywords
+from reshard.options.keywords import InspectKeywords
 from reshard.sources.locations import Location
 from reshard.sources.unpublished import failed_checks
 

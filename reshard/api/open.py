@@ -17,7 +17,7 @@ from reshard.dtypes import DTYPES
 from reshard.errors import InputError
 from reshard.formats.hf.format import HF
 from reshard.gc import gc_paused
-from reshard.options.table import OpenKeywords
+from reshard.options.keywords import OpenKeywords
 from reshard.planner.plan import Plan
 from reshard.planner.windows import KeyedArray, Window, keyed_arrays, whole_window
 from reshard.run.checks.forecast import Forecast

@@ -20,8 +20,8 @@ from reshard.gc import gc_paused
 from reshard.machine import cores, free_memory
 from reshard.model import weights
 from reshard.ops.base import Copy
+from reshard.options.keywords import PlanKeywords
 from reshard.options.row import Need
-from reshard.options.table import PlanKeywords
 from reshard.planner.plan import Costs, Plan
 from reshard.planner.projection import (
     CONNECTION_RATE,

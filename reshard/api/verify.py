@@ -12,8 +12,8 @@ from reshard.api.results import Verification
 from reshard.edits.fold import for_comparing
 from reshard.errors import InputError
 from reshard.formats.registry import FORMATS, running_layout
+from reshard.options.keywords import VerifyKeywords
 from reshard.options.row import Need
-from reshard.options.table import VerifyKeywords
 from reshard.planner.request import both_with_optimizer
 from reshard.progress import Progress
 from reshard.report.destination import Report

@@ -67,7 +67,7 @@ def verify(a: str, json: bool, b: str | None = None, **options: Any) -> None:
     """Check that A and B hold the same model, whoever wrote them, or that A alone is sound.
 
     A is the reference, and B may be in any format. Alone, A is scanned for NaN, infinity, matrices of zeros and equal
-    experts, and held against its own reshard.json if it has one.
+    experts, and compared with its own reshard.json if it has one.
 
     \b
     Example:

@@ -1,6 +1,6 @@
 """The table of options. The flags, their help, the checks of their values and each format's options follow from it.
 
-To add an option, write its row in the class for the layer that will use it, and its key in the TypedDicts below.
+To add an option, write its row in the class for the layer that will use it, and its key in keywords.py.
 """
 
 # ruff: noqa: RUF009  (a row is a dataclass field)
@@ -8,7 +8,7 @@ To add an option, write its row in the class for the layer that will use it, and
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any
 
 from reshard.engines import ENGINES
 from reshard.loaders import LOADERS
@@ -17,9 +17,9 @@ from reshard.options.row import Need, Option, Topic, row, rows
 from reshard.options.steps import LastSteps, StepRange
 from reshard.options.values import CHOICE, COUNT, LARGE_COUNT, SIZE, STORE_OPTIONS, SWITCH, names, text
 
-_Path = str | os.PathLike[str]
-_StoreOptions = Mapping[str, Any] | None
-_OnProgress = Callable[[str, int, int], object]
+PathText = str | os.PathLike[str]
+StoreSettings = Mapping[str, Any] | None
+OnProgress = Callable[[str, int, int], object]
 
 # The commands that share options.
 _WRITING = ("convert", "average", "plan")
@@ -46,7 +46,7 @@ class ForReaders:
         choices=("false", "true"),
     )
     drop_dummy_heads: bool = row(
-        SWITCH, _OPENING, Topic.SOURCE, "Drop a vision tower's dummy heads even if they are not zero.", default=False
+        SWITCH, _OPENING, Topic.SOURCE, "Drop the heads that only pad a tensor, even if not zero.", default=False
     )
 
 
@@ -219,7 +219,7 @@ class OptionTable(ForWriters, ForPlanner, ForReaders):
         text("TEXT"), "Each stage, as in 'Et|tt|tt|L'.", "--pipeline-model-parallel-layout"
     )
 
-    like: _Path | None = row(
+    like: PathText | None = row(
         text("HF_DIR"), _OPENING, Topic.SOURCE, "Config, tokenizer and side files, for a source that lacks them."
     )
     family: str | None = row(
@@ -234,19 +234,19 @@ class OptionTable(ForWriters, ForPlanner, ForReaders):
         Topic.SOURCE,
         "A run's step, or latest. convert and average also take all, 100,200, 100-300 or last:3.",
     )
-    adapter: _Path | None = row(
+    adapter: PathText | None = row(
         text("PATH"),
         _OPENING,
         Topic.SOURCE,
         "A LoRA adapter to merge into the source: PEFT, ms-swift, Megatron Bridge or verl.",
         needs=(Need.B,),
     )
-    src_options: _StoreOptions = row(STORE_OPTIONS, _OPENING, Topic.SOURCE, "An fsspec option for the source.")
+    src_options: StoreSettings = row(STORE_OPTIONS, _OPENING, Topic.SOURCE, "An fsspec option for the source.")
 
     layers: tuple[int, ...] | None = _edit_row(
         values.LAYERS, "Take only these layers, counted from 0, and renumber them.", edit="reshard.edits.layers:cut"
     )
-    fill_from: _Path | None = _edit_row(
+    fill_from: PathText | None = _edit_row(
         text("BASE"), "Take MTP layers and a vision tower that the source lacks from this model."
     )
     vocab_size: int | None = _edit_row(
@@ -258,14 +258,14 @@ class OptionTable(ForWriters, ForPlanner, ForReaders):
         values.SETTINGS, "Change a config key to a JSON value.", default=(), edit="reshard.edits.settings:with_settings"
     )
 
-    data: _Path | None = row(
+    data: PathText | None = row(
         text("FILE"),
         ("eval",),
         Topic.DATA,
         "Text, or JSON Lines with text, or with input_ids and labels.",
         required=True,
     )
-    data_options: _StoreOptions = row(STORE_OPTIONS, ("eval",), Topic.DATA, "An fsspec option for the data file.")
+    data_options: StoreSettings = row(STORE_OPTIONS, ("eval",), Topic.DATA, "An fsspec option for the data file.")
     dp: int = row(COUNT, ("eval",), Topic.DATA, "The least data parallel size.", default=1)
     eval_dtype: str = row(
         CHOICE,
@@ -333,7 +333,7 @@ class OptionTable(ForWriters, ForPlanner, ForReaders):
         needs=(Need.B, Need.FORWARD),
     )
 
-    dst_options: _StoreOptions = row(
+    dst_options: StoreSettings = row(
         STORE_OPTIONS,
         (*_STREAMING, "clean"),
         Topic.RUNNING,
@@ -348,8 +348,10 @@ class OptionTable(ForWriters, ForPlanner, ForReaders):
         default="auto",
         choices=("auto", "ray", "local"),
     )
-    workers: int | None = row(COUNT, _READING, Topic.RUNNING, "How many movers; from the CPUs at hand unless given.")
-    memory_per_worker: int = row(SIZE, _READING, Topic.RUNNING, "The most that one mover may use.", default="512MiB")
+    workers: int | None = row(COUNT, _READING, Topic.RUNNING, "How many workers; from the CPUs at hand unless given.")
+    memory_per_worker: int = row(
+        SIZE, _READING, Topic.RUNNING, "The most memory that one worker may use.", default="512MiB"
+    )
     nodes: int | None = row(LARGE_COUNT, ("plan",), Topic.RUNNING, "Project the time on this many nodes.")
     node_cpus: int = row(
         LARGE_COUNT, ("plan",), Topic.RUNNING, "CPUs on each of those nodes.", default=64, needs=(Need.NODES,)
@@ -358,11 +360,11 @@ class OptionTable(ForWriters, ForPlanner, ForReaders):
         values.AMOUNT, ("plan",), Topic.RUNNING, "Each node's network, in Gbit/s.", default=100, needs=(Need.NODES,)
     )
 
-    report: _Path | None = row(
+    report: PathText | None = row(
         text("FILE.html"), _CHECKING, Topic.OUTPUT, "Also write the result as one self-contained page."
     )
     progress: bool = row(SWITCH, (*_STREAMING, "eval"), None, "Print progress on standard error.", default=False)
-    on_progress: _OnProgress | None = row(values.OBJECT, _STREAMING, None, "Called as each stage begins and advances.")
+    on_progress: OnProgress | None = row(values.OBJECT, _STREAMING, None, "Called as each stage begins and advances.")
 
 
 OPTIONS = rows(OptionTable)
@@ -371,135 +373,3 @@ OPTIONS = rows(OptionTable)
 def options_of(command: str) -> dict[str, Option]:
     """The options that a command takes, by the names of their fields."""
     return {name: option for name, option in OPTIONS.items() if command in option.commands}
-
-
-# What follows is for type checkers: the keywords of each function, but for those that its signature names.
-# A test holds them against the table.
-
-
-class _SourceKeywords(TypedDict, total=False):
-    like: _Path | None
-    mtp: str
-    adapter: _Path | None
-    drop_dummy_heads: bool
-    rope_interleaved: bool | str | None
-    src_options: _StoreOptions
-
-
-class _LayoutKeywords(TypedDict, total=False):
-    tp: int | None
-    pp: int | None
-    vpp: int | None
-    ep: int | None
-    etp: int | None
-    first_stage_layers: int | None
-    last_stage_layers: int | None
-    count_embedding: bool
-    count_loss: bool
-    pipeline_layout: str | None
-
-
-class _ReadingKeywords(_SourceKeywords, total=False):
-    layers: str | Sequence[int] | None
-    fill_from: _Path | None
-    set: Mapping[str, Any] | Sequence[str] | None
-    vocab_size: int | None
-    workers: int | None
-    memory_per_worker: int | str
-
-
-class _StreamingKeywords(_ReadingKeywords, total=False):
-    dst_options: _StoreOptions
-    executor: str
-    progress: bool
-    on_progress: _OnProgress | None
-
-
-class _CheckingKeywords(_StreamingKeywords, _LayoutKeywords, total=False):
-    optimizer: str | None
-    from_master: bool
-    accept: str | Sequence[str] | None
-    report: _Path | None
-
-
-class _WritingKeywords(_CheckingKeywords, total=False):
-    dtype: str
-    keep_plain: str | Sequence[str] | None
-    loader: str | None
-    model_class: str | None
-    layer_spec: str | None
-    experts: str | None
-    key_scheme: str
-    lr: float | None
-    min_lr: float | None
-    mtp_module: str | None
-    vocab_multiple: int | None
-    max_shard_size: int | str | None
-    world_size: int | None
-    fsdp_size: int | None
-    overwrite: bool
-    verify: str
-
-
-class _ForwardKeywords(TypedDict, total=False):
-    device: str
-    verify_dtype: str
-    prompt: str | None
-
-
-class ConvertKeywords(_WritingKeywords, _ForwardKeywords, total=False):
-    family: str | None
-
-
-class AverageKeywords(_WritingKeywords, total=False):
-    iteration: int | str | Sequence[int] | None
-    weights: str | Sequence[float] | None
-
-
-class PlanKeywords(ConvertKeywords, total=False):
-    weights: str | Sequence[float] | None
-    nodes: int | None
-    node_cpus: int
-    node_gbit: float
-
-
-class InspectKeywords(_SourceKeywords, total=False):
-    iteration: int | str | None
-
-
-class OpenKeywords(InspectKeywords, _ReadingKeywords, total=False):
-    dtype: str
-    keep_plain: str | Sequence[str] | None
-    from_master: bool
-    loader: str | None
-    verify: str
-    accept: str | Sequence[str] | None
-
-
-class VerifyKeywords(InspectKeywords, _CheckingKeywords, _ForwardKeywords, total=False):
-    level: str
-
-
-class DiffKeywords(InspectKeywords, _StreamingKeywords, total=False):
-    pass
-
-
-class EvalKeywords(InspectKeywords, _LayoutKeywords, total=False):
-    data_options: _StoreOptions
-    dp: int
-    dtype: str
-    sequence_length: int | None
-    batch_size: int | None
-    device: str
-    executor: str
-    progress: bool
-
-
-class ArgsKeywords(InspectKeywords, _LayoutKeywords, total=False):
-    loader: str | None
-    model_class: str | None
-    accept: str | Sequence[str] | None
-
-
-class CleanKeywords(TypedDict, total=False):
-    dst_options: _StoreOptions

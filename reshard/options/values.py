@@ -30,6 +30,8 @@ def _unchanged(given: object, flag: str) -> object:
 
 
 def _truth(given: object, flag: str) -> bool:
+    if isinstance(given, str):  # "false" would count as true
+        raise InputError(f"{flag} is the text {given[:80]!r}. Give True or False.")
     return bool(given)
 
 

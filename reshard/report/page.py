@@ -100,7 +100,7 @@ def _audit_verdicts(result: Result) -> Iterator[Markup]:
     else:
         accepted = f", but for what is accepted: {', '.join(result['accepted'])}" if result["accepted"] else ""
         yield _findings_card("Scan", damage, f"{result['bytes']['tensors']:,} tensors show no damage{accepted}.")
-    record = f"Held against {verdicts.record_text(result['record'])}."
+    record = f"Compared with {verdicts.record_text(result['record'])}."
     if changes or (result["record"] and not unreadable):
         yield _findings_card("Record", changes, record)
     else:

@@ -104,6 +104,11 @@ def test_a_choice_reaches_its_writer_as_the_table_spells_it(spelling):
     assert parse("convert", "model", {"mtp_module": spelling}).request.writing.mtp_module == "transformer_layer"
 
 
+def test_a_switch_given_as_text_is_refused(tmp_path):
+    with pytest.raises(reshard.InputError, match="--overwrite is the text 'false'"):
+        reshard.convert(tmp_path / "source", tmp_path / "out", "hf", overwrite="false")
+
+
 def test_a_keyword_of_another_command_is_a_type_error():
     with pytest.raises(TypeError, match="unexpected keyword argument 'nodes'"):
         reshard.convert("model", "out", "hf", nodes=2)
