@@ -207,23 +207,25 @@ def diverged(step, tmp_path_factory):
 @pytest.mark.sample("tp1-layerwise", "tp2-direct")
 def test_an_update_that_fails_half_way_stops_answers_until_one_succeeds(parallel, mode, vllm, served, step, diverged):
     failing = ["update", {"source": diverged}]
-    steps = [failing, ["update"], ["update", {"source": step(2).run}], LOGITS, failing, LOGITS]
+    steps = [["addresses"], failing, ["update"], ["update", {"source": step(2).run}], ["addresses"], LOGITS]
+    steps += [failing, LOGITS]
     found = vllm.session(
         served(), steps, {"VLLM_RELOAD_MODE": mode}, **starting_from(step(1).run), **PARALLEL[parallel]
     )
-    failure, empty_update, repair, repaired, _, answer = found
+    addresses, failure, empty_update, repair, addresses_after, repaired, _, answer = found
     assert "NaN or infinity in layers.1.attn.k" in failure and "failed half way" in failure
     assert "failed half way" in empty_update
-    assert repair is None
+    assert repair is None and addresses_after == addresses
     assert_matches(repaired, step(2).logits)
     assert "failed half way" in answer
 
 
 def test_a_reload_keeps_to_the_latest_step(vllm, served, step):
-    steps = [["update", {"source": step(2).run}], ["reload"], LOGITS]
+    steps = [["update", {"source": step(2).run}], ["reload"], LOGITS, ["picked", LATE]]
     found = vllm.session(served(), steps, **starting_from(step(1).run))
     assert found[:2] == [None, None]
     assert_matches(found[2], step(2).logits)
+    assert found[3] == weights.load(step(2).export)[LATE].tolist()
 
 
 def test_a_server_that_started_as_usual_takes_a_step(vllm, served, step):

@@ -61,6 +61,11 @@ def test_a_tower_with_dummy_heads(tmp_path):
     assert_as_converted(root / "megatron_tp8", tmp_path, like=root / "hf")
 
 
+def test_a_vector_that_is_stored_with_zeros_after_it(tmp_path):
+    root = golden.unpack("frontier/remote/bridge_kimi_k3", tmp_path)
+    assert_as_converted(root / "hf", tmp_path, slices=6)
+
+
 def test_a_model_with_no_family(tmp_path):
     any_type.save(tmp_path / "model", "mamba")
     assert_as_converted(tmp_path / "model", tmp_path, dtype="fp16")

@@ -8,6 +8,7 @@ from collections import Counter
 import torch
 from vllm import LLM, SamplingParams
 from vllm.distributed import get_pp_group
+from vllm.model_executor.model_loader import get_model_loader
 from vllm.platforms.cpu import CpuPlatform
 
 from tests.engines.inside.patching import replaces
@@ -59,6 +60,16 @@ def _digests(worker) -> dict[str, str]:
     return digests_of(worker.get_model())
 
 
+def _addresses(worker) -> list[int]:
+    return [parameter.data_ptr() for parameter in worker.get_model().parameters()]
+
+
+def _picked(worker, key: str) -> list:
+    """As vLLM picks out experts after a rank is lost: by a new loader."""
+    tensors = get_model_loader(worker.load_config).get_all_weights(worker.model_config, worker.get_model())
+    return dict(tensors)[key].float().tolist()
+
+
 def _take_reads(worker) -> dict:
     reads = dict(_READ)
     _READ.clear()
@@ -79,6 +90,13 @@ class Session:
     def digests(self) -> list[dict[str, str]]:
         """Of each rank's parameters."""
         return self._llm.collective_rpc(_digests)
+
+    def addresses(self) -> list[list[int]]:
+        """Of each rank's parameters. Captured graphs hold them, so they must never move."""
+        return self._llm.collective_rpc(_addresses)
+
+    def picked(self, key: str) -> list:
+        return self._llm.collective_rpc(_picked, args=(key,))[0]
 
     def reads(self) -> list[dict]:
         """What each rank has read since the last such step."""
