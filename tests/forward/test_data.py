@@ -33,6 +33,7 @@ GOOD = b'{"input_ids": [1, 2]}\n\n'
         (b'{"input_ids": [1, 2], "token_type_ids": [0, 1]}', "'token_type_ids', which would change"),
         (b'{"text": "a", "sample_weight": 2}', "'sample_weight', which would change"),
         (b'{"text": "\xff"}', "not UTF-8"),
+        (rb'{"text": "cut short \ud83d"}', r"half of a character, \\ud83d"),
     ],
 )
 def test_a_bad_line_is_named_by_its_number(line, words):

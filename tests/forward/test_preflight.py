@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import os
 import re
 import subprocess
 import sys
@@ -136,6 +137,12 @@ def test_transformers_is_told_to_take_no_kernels_from_the_hub(source, monkeypatc
     monkeypatch.setattr(type(empty), "set_use_kernels", lambda self, wanted, *args: told.append(wanted))
     model.load_pretrained(empty, Weights(side), set(), torch.float32, "cpu")
     assert told == [False]
+
+
+def test_a_prompt_in_another_encoding_is_refused(source):
+    latin = os.fsdecode("Où?".encode("latin-1"))  # as Python reads such a command line
+    with pytest.raises(InputError, match="--prompt is not UTF-8"):
+        preflight.require_checkable(open_side(source), "megatron", latin)
 
 
 def test_a_prompt_that_no_tokenizer_can_take_is_refused_with_nothing_written(dry_run, source, tmp_path):

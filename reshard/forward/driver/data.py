@@ -9,6 +9,7 @@ from reshard.errors import InputError
 from reshard.forward.records import IGNORED, Sample
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+SURROGATE = re.compile(r"[\ud800-\udfff]")  # JSON and a command line can hold one, and UTF-8 cannot
 _FORMS = 'Write each line as {"text": "..."} or {"input_ids": [...]}, with optional "labels" of the same length.'
 _ATTENTION = "attention_mask"
 _POSITIONS = "position_ids"
@@ -85,6 +86,10 @@ def _document(line: str, where: str) -> Document:
     for key in _PER_TOKEN:
         if key in record:
             raise InputError(f"{where} has {key} but no input_ids. {_FORMS}")
+    if half := SURROGATE.search(record["text"]):
+        raise InputError(
+            f"{where} has half of a character, \\u{ord(half[0]):04x}, which no tokenizer takes. Remove it."
+        )
     return Document(where, record["text"])
 
 

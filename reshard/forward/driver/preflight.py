@@ -4,6 +4,7 @@ from reshard.errors import InputError
 from reshard.forward import configs
 from reshard.forward.adapters.read import read_adapter
 from reshard.forward.driver import accepted, sizing
+from reshard.forward.driver.data import SURROGATE
 from reshard.forward.driver.pacing import Log
 from reshard.forward.driver.saved import as_saved
 from reshard.forward.driver.session import Assignment, Session
@@ -25,6 +26,8 @@ def require_checkable(side: Side, other_format: str, prompt: str | None) -> None
         raise InputError("The forward check runs nanotron's language models only. Use --verify bytes.")
     if configs.is_tower(config) and prompt is not None:
         raise InputError("A vision tower reads no text, and is checked on a seeded random image. Leave --prompt out.")
+    if prompt is not None and SURROGATE.search(prompt):
+        raise InputError("--prompt is not UTF-8, so no tokenizer takes it. Give it in that encoding.")
     is_internvit = configs.model_type(config).tower in (configs.TowerKind.ALONE, configs.TowerKind.LLAVA)
     if is_internvit and formats != {"hf"}:
         _require_megatron_alike(config)
