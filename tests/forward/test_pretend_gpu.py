@@ -1,5 +1,6 @@
 """The GPU path on a pretend device, with and without Transformer Engine's modules. It shows no kernel and no NCCL."""
 
+import functools
 import json
 import os
 import pickle
@@ -18,8 +19,9 @@ from reshard.forward.modules.kinds import KINDS
 from reshard.forward.rank.hf import model as hf
 from reshard.layout import Layout
 from tests.forward import block_kinds
-from tests.forward.helpers import convert, edit, located, open_side, two_ranks, without_flag
+from tests.forward.helpers import convert, edit, edit_rank, located, open_side, two_ranks, without_flag
 from tests.forward.installs import overlay, pretend_gpus
+from tests.forward.test_adapters import adapted, save_peft
 from tests.support import golden, runs, tiny, tiny_vision, weights
 from tests.support.offline import ROOT
 
@@ -134,6 +136,23 @@ def test_a_checkpoint_for_the_local_spec_runs_beside_the_engine(engine, run, tmp
     assert (located(result), result["target"]["spec"], result["unexercised"]) == (None, "local spec", [])
 
 
+def test_an_adapter_merges_into_a_down_projection_that_the_ranks_gather(engine, run, tmp_path):
+    """Older releases cut it under Transformer Engine too."""
+    base = tiny.save(tmp_path / "hf", "deepseek_v3")
+    saved = convert(base, tmp_path / "out", "megatron-legacy", tp=2)
+
+    def keep_own_rows(rank, model):
+        for name, weight in model.items():
+            if name.endswith("_down_proj.weight"):
+                model[name] = weight.chunk(2)[rank].clone()
+
+    for rank in range(2):
+        edit_rank(saved, f"0{rank}", functools.partial(keep_own_rows, rank))
+    adapter, merged = save_peft(tmp_path / "adapter", base, {"model.layers.0.self_attn.q_a_proj": 2.0})
+    result = run(adapted(saved, adapter), merged, on=engine)
+    assert (located(result), result["world_size"]) == (None, 2)
+
+
 def drop_extra_state(target):
     path = runs.iteration(target) / ".metadata"
     index = pickle.loads(path.read_bytes())
@@ -197,6 +216,7 @@ def test_too_few_gpus_for_the_layout_is_said_with_the_remedy(plain, run, tmp_pat
         ("numpy_of_a_gpu_tensor", "device type tensor to numpy"),
         ("collective_on_the_host", "No backend type associated with device type cpu"),
         ("every_rank_on_the_first_gpu", "cuda:0 belongs to another rank"),
+        ("full_gpu", r"GPU \d of .* ran out of memory.*Tried to allocate 2.00 GiB.*--device cpu"),
     ],
 )
 def test_a_planted_device_mistake_fails(mistake, words, plain, mixtral, run):

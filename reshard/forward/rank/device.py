@@ -5,11 +5,12 @@ import importlib
 import logging
 import os
 import socket
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from reshard.errors import InputError, ReshardError
+from reshard.errors import InputError, ReshardError, StorageError
 from reshard.forward.frameworks import lacking, require_frameworks
 from reshard.forward.group import Shelf, failure
 from reshard.forward.modules.kinds import KINDS
@@ -34,7 +35,17 @@ class Host:
                 self._rank = rank_class(self._gpu)(self._gpu, self._shelf)
             return getattr(self._rank, method)(*args)
         except Exception as error:
+            if self._gpu is not None and _is_out_of_gpu_memory(error):
+                return StorageError(
+                    f"GPU {self._gpu} of {socket.gethostname()} ran out of memory in the forward run "
+                    f"({str(error)[:200]}). Stop whatever else uses that GPU, or use --device cpu."
+                )
             return failure(self._number, error)
+
+
+def _is_out_of_gpu_memory(error: Exception) -> bool:
+    torch = sys.modules.get("torch")  # importing it may be what has failed
+    return torch is not None and isinstance(error, torch.OutOfMemoryError)
 
 
 def rank_class(gpu: int | None) -> Any:

@@ -30,6 +30,15 @@ def every_rank_on_the_first_gpu(rank):
     rank._device = torch.device("cuda:0")
 
 
+def full_gpu(rank):
+    from reshard.forward.rank.supply import Supply
+
+    def weights(supply, load):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of")
+
+    Supply.weights = weights
+
+
 def free_memory(rank, gpu, host):
     from reshard.forward.rank import rank as module
 

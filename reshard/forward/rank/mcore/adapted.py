@@ -52,8 +52,9 @@ class AdaptedSource(Source):
         if not any(name in self._changes for name in names):
             self._base.fill(weight, out, complain)
             return
-        share = torch.empty(out.shape)
+        share = torch.empty(out.shape, device=out.device)  # filling it may take a collective, which NCCL has only there
         self._base.fill(weight, share, complain)
+        share = share.cpu()
         ways = weight.ways(self._run.layout)
         rank = weight.share()
         fused = fused_rows(len(names), len(share) * ways, self._side.sizes, ways)
