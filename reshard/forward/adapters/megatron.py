@@ -142,7 +142,7 @@ def _unstack(tensor: dcp.Chunked, axes: int) -> Iterator[AdapterArray]:
     """Each matrix or vector of a tensor whose first axes stack layers or experts."""
     by_lead = defaultdict(list)
     for chunk in tensor.chunks:
-        for lead in leading_places(chunk, axes):
+        for lead in leading_places(chunk.offsets, chunk.blob.shape, axes):
             by_lead[lead].append(chunk)
     for lead in itertools.product(*map(range, tensor.shape[:axes])):
         yield AdapterArray(by_lead[lead], tensor.shape[axes:], lead)

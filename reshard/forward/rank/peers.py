@@ -39,3 +39,10 @@ class Peers(NamedTuple):
         message = [[tensor.cpu() for tensor in tensors] if is_first else []]
         dist.broadcast_object_list(message, self.first, self.group)
         return [tensor.to(device) for tensor in message[0]]
+
+
+def all_as_replicas(ranks: int) -> Peers:
+    """The peers of a side that has no layout, so that each of its ranks is a replica."""
+    if ranks == 1:  # which forms no process group
+        return Peers()
+    return Peers(size=ranks, replica=dist.get_rank(), replicas=ranks)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from reshard.forward import configs
 from reshard.forward.rank.hf import declared, guessed, loader, moe, mtp
@@ -20,7 +19,7 @@ from reshard.forward.rank.hf.weights import Tensors
 from reshard.forward.rank.hf.whole import summed_loss, whole_bytes
 from reshard.forward.rank.language import LanguageRunner
 from reshard.forward.rank.loads import WeightLoad, slabs_of
-from reshard.forward.rank.peers import Peers
+from reshard.forward.rank.peers import all_as_replicas
 from reshard.forward.rank.runner import Embed, Head, next_embeddings, replacing
 from reshard.forward.rank.tap import Tap, watching
 from reshard.forward.rank.tensors import Tensor, first_output
@@ -66,10 +65,10 @@ class HfRunner(LanguageRunner):
                 self._mtp[name] = new_name
         renamed = Renamed(self._weights, self._outer, self._mtp, side.is_guessed)
         self._supply = HfSupply(self.intake, self._model, renamed, self._table)
-        if run.ranks > 1:
-            self.peers = Peers(size=run.ranks, replica=dist.get_rank(), replicas=run.ranks)
+        self.peers = all_as_replicas(run.ranks)
         self._body_output: Any = None  # the last that `final_norm` gave
         self._rotary_tables = {name for name in self._weights.shapes if name.endswith("rotary_emb.inv_freq")}
+        self._skipped = self._mtp.keys() | self._rotary_tables  # transformers has no MTP, and makes its own tables
 
     def survey(self) -> RankSurvey:
         shape = self._shape()
@@ -88,8 +87,7 @@ class HfRunner(LanguageRunner):
         return survey
 
     def judge_index(self) -> list[Mismatch]:
-        skipped = self._mtp.keys() | self._rotary_tables  # transformers has no MTP, and makes its own tables
-        shapes = {name: shape for name, shape in self._weights.shapes.items() if name not in skipped}
+        shapes = {name: shape for name, shape in self._weights.shapes.items() if name not in self._skipped}
         places = loader.by_outer_name(self._supply.places(self._depth), self._model, self._outer)
         problems = loader.judge(hf.build_empty(self.side, self.dtype), shapes, places)
         if self.side.is_target and self.side.format == "hf" and not self.side.arrays:
@@ -237,8 +235,7 @@ class HfRunner(LanguageRunner):
         return first_output(output)[0].flatten(1)
 
     def load_whole(self) -> None:
-        skipped = self._mtp.keys() | self._rotary_tables
-        self._whole = hf.load_pretrained(self._outer, self._weights, skipped, self.dtype, self.device)
+        self._whole = hf.load_pretrained(self._outer, self._weights, self._skipped, self.dtype, self.device)
         hf.set_latent_epsilon(self._whole, self.side.latent_norm_epsilon)
 
     def loss(self, batches: Sequence[Sequence[Sample]]) -> float:

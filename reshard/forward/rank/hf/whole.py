@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from reshard.forward.rank.runner import Runner
 from reshard.forward.records import Sample
@@ -20,9 +19,8 @@ def whole_bytes(empty: Any, dtype: Any) -> int:
 
 def summed_loss(runner: Runner, model: Any, batches: Sequence[Sequence[Sample]]) -> float:
     """A loaded model's loss on this rank's share of the batches."""
-    rank = dist.get_rank() if runner.run.ranks > 1 else 0
     total = 0.0
-    for batch in batches[rank :: runner.run.ranks]:
+    for batch in batches[runner.peers.replica :: runner.peers.replicas]:
         length = max(len(sample.inputs) for sample in batch)
         inputs, labels = runner.pad(batch, length, len(batch))
         logits = model(inputs).logits.flatten(0, 1).float()

@@ -1,7 +1,6 @@
 """A torch_dist index as torch's own records, built from the pickle without running anything that it names."""
 
 import dataclasses
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from reshard.containers.blob import Blob
 from reshard.containers.pickle_opcodes import interpret
 from reshard.dtypes import DTYPES
 from reshard.errors import InputError
+from reshard.forward.chunks import leading_places
 from reshard.gc import gc_paused
 from reshard.storage import FileInfo, Reader, safe_path
 
@@ -58,8 +58,7 @@ class TorchIndex:
         if (key, axes) not in self._stacked:
             by_place: dict[tuple[int, ...], list[Any]] = {}
             for chunk in self.metadata.state_dict_metadata[key].chunks:
-                spans = zip(chunk.offsets[:axes], chunk.sizes[:axes], strict=True)
-                for place in itertools.product(*(range(start, start + size) for start, size in spans)):
+                for place in leading_places(chunk.offsets, chunk.sizes, axes):
                     by_place.setdefault(place, []).append(chunk)
             self._stacked[key, axes] = by_place
         return self._stacked[key, axes].get(tuple(lead), [])

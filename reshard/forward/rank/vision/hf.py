@@ -14,7 +14,7 @@ from reshard.forward.rank.hf.runner import HfRunner
 from reshard.forward.rank.hf.views import open_weights
 from reshard.forward.rank.hf.weights import Tensors
 from reshard.forward.rank.loads import WeightLoad
-from reshard.forward.rank.peers import Peers
+from reshard.forward.rank.peers import all_as_replicas
 from reshard.forward.rank.runner import Runner, replacing
 from reshard.forward.rank.tap import Tap
 from reshard.forward.rank.tensors import Tensor
@@ -124,8 +124,7 @@ class HfTowerRunner(WithTower, NoLanguageModel):
 
     def __init__(self, side: Side, run: RunSpec, device: Any) -> None:
         super().__init__(side, run, device)
-        if run.ranks > 1:
-            self.peers = Peers(size=run.ranks, replica=torch.distributed.get_rank(), replicas=run.ranks)
+        self.peers = all_as_replicas(run.ranks)
         self._weights = open_weights(side, run)
         self._precision = self._weights.precision
         self._stored = self._weights.shapes
