@@ -17,6 +17,10 @@ ENTRY_POINTS = "reshard.families"
 _FIRST = "llama mistral qwen2 qwen3 mixtral qwen2_moe qwen3_moe granitemoe deepseek_v2 deepseek_v3 kimi_k2 glm4_moe"
 _REFUSED = {
     "deepseek_v41": "no release of megatron-core builds it, so nothing has judged how Megatron holds it. Use ms-swift.",
+    **dict.fromkeys(
+        ("ernie5_5_moe", "ernie5_5"),
+        "no release of megatron-core builds it, so nothing has judged how Megatron holds it. Use Megatron Bridge.",
+    ),
 }
 
 
