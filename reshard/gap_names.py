@@ -94,7 +94,7 @@ ATTN_TEMPERATURE_TUNING = _add(
     "attn_temperature_tuning", Effect.LONG_INPUTS, "Megatron does not scale late queries", _SHORT
 )
 LIGHTNING = _add("lightning", Effect.LONG_INPUTS, "Megatron Bridge attends to every token", _SHORT)
-WINDOW = _add("window", Effect.LONG_INPUTS, "Megatron Bridge's window is one token narrower", _SHORT)
+WINDOW = _add("window", Effect.LONG_INPUTS, "Megatron Bridge's window differs by one token", _SHORT)
 
 # Effect.CONSTANT
 _ROUNDED = (Effect.CONSTANT, "Megatron-LM's flag takes whole numbers", _OTHER_LOADER)
@@ -109,6 +109,7 @@ _RUNS_EPSILON = (Effect.CONSTANT, "The run's epsilon differs from transformers'"
 LATENT_NORM_EPSILON = _add("attention_latent_norm_epsilon", *_RUNS_EPSILON)
 INDEXER_NORM_EPSILON = _add("dsa_indexer_k_norm_epsilon", *_RUNS_EPSILON)
 MHC_EPSILON_INSIDE = _add("mhc_norm_eps_inside_sqrt", *_RUNS_EPSILON)
+SWIGLU_LIMITS = _add("swiglu_limits", Effect.CONSTANT, "Megatron clamps a gate before its SiLU", _ELSEWHERE)
 MAX_POSITION_EMBEDDINGS = _add(
     "max_position_embeddings", Effect.CONSTANT, "`--like` changes RoPE's scaling", "Keep the run's length"
 )

@@ -42,6 +42,8 @@ class Build(NamedTuple):
     of_source: bool = False  # the Megatron checkpoint that was opened is held so
     mtp: bool = True  # it builds the MTP layers that the family has
     moved: tuple[tuple[str, str], ...] = ()  # modules of a whole tower, each with the loader's other name for it
+    omits: tuple[str, ...] = ()  # modules of a whole tower that it does not build, and so does not save
+    wrapped: bool = False  # `language` comes before the keys even with no tower
 
     @property
     def model_class(self) -> str:

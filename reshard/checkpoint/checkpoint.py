@@ -224,6 +224,17 @@ class Checkpoint:
         return {rule: len(keys) for rule, keys in self.dropped.items()}
 
     @property
+    def aliases(self) -> set[str]:
+        """The tensors that it does not store: its format uses another of the model in their place."""
+        found = set()
+        for name, weight in weights(self.model.arch).items():
+            if not weight.shares or name not in self.tensors:
+                continue
+            if self.tensors[name].main.layout == self.tensors[weight.shares].main.layout:
+                found.add(name)
+        return found
+
+    @property
     def activation_scales(self) -> list[str]:
         return [name for name in self.tensors if name.endswith(ACTIVATION)]
 

@@ -10,6 +10,7 @@ ENCODINGS: tuple[type[Encoding], ...] = (  # of two that fit a weight, the earli
     deepseek_v4.Fp4,
     deepseek_v4.Fp8,
     by_head.ByHeadFp8,
+    mxfp4.StoredMxfp4,
     fp8.BlockFp8,
     fp8.Mxfp8,
     fp8.ScaledFp8,

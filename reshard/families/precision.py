@@ -9,6 +9,7 @@ _ALWAYS = {
     "ernie4_5_moe": ("router",),
     "glm5_next": ("indexer.pool_positions",),
     "kimi_k3": ("kda.?_conv", "kda.norm"),
+    "mimo_v2": ("router", "attn.sinks"),
     "mimo_v2_flash": ("router", "attn.sinks"),
     "minimax_m2": ("router",),
     "minimax_m3_vl": ("router", "vision.*.patch_embedding.weight"),

@@ -76,6 +76,7 @@ MODEL_TYPES = {
     "kimi_k25": ModelType(TowerKind.JOINED, takes_video=True, moonshot=True),
     "llama4": ModelType(TowerKind.JOINED),
     "mimo_v2_flash": ModelType(renamed=True, unlike_mtp=True),
+    "mimo_v2": ModelType(own_classes=("MiMoV2",)),
     "minimax_m3_vl": ModelType(TowerKind.IDLE, renamed=True),
     "muse_spark": ModelType(TowerKind.IDLE),
     "nemotron_h": ModelType(renamed=True),
@@ -91,6 +92,8 @@ MODEL_TYPES = {
     "qwen4_exp": ModelType(TowerKind.IDLE, unlike_mtp=True),
     "qwen4_moe": ModelType(TowerKind.IDLE, unlike_mtp=True),
     "sarvam_moe": ModelType(renamed=True, fused_qkv=True),
+    "step3p5": ModelType(own_classes=("Step3p5",)),
+    "step3p7": ModelType(TowerKind.IDLE, renamed=True, unlike_mtp=True),
 }
 
 _LANGUAGE_PARTS = ("text_config", "llm_config")

@@ -270,13 +270,9 @@ def noted(source: Checkpoint, choice: Choice, dtype: str) -> Checkpoint:
 
 def _left_for_shared(source: Checkpoint, recipes: SharedRecipes) -> list[str]:
     """The tensors that the source stores by themselves, and for which the target uses another."""
-    left = []
-    for name, weight in weights(source.model.arch).items():
-        if not weight.shares or name in recipes or name not in source.tensors:
-            continue
-        if source.tensors[name].main.layout != source.tensors[weight.shares].main.layout:
-            left.append(name)
-    return left
+    shared = [name for name, weight in weights(source.model.arch).items() if weight.shares and name not in recipes]
+    stored = source.tensors.keys() - source.aliases if shared else ()
+    return [name for name in shared if name in stored]
 
 
 def _uncast_warnings(source: Checkpoint, recipes: SharedRecipes, dtype: str) -> list[str]:

@@ -30,6 +30,14 @@ OBSTACLES = (
         VLLM, ("internvl_chat",), "does not recognize", "its config class is code that comes with the published model."
     ),
     Obstacle(VLLM, ("muse_spark",), "num_shared_experts", "it reads config keys that transformers does not write."),
+    *(
+        Obstacle(engine, ("mimo_v2",), "does not recognize", "its config class comes with the published model.")
+        for engine in (VLLM, SGLANG)
+    ),
+    *(
+        Obstacle(engine, ("step3p7",), "per-layer attribute", "it fails on the config class that transformers has.")
+        for engine in (VLLM, SGLANG)
+    ),
     Obstacle(SGLANG, ("kimi_k3",), "requires CUDA support", "it makes CUDA streams as it builds the model."),
     Obstacle(TRANSFORMERS, ("internvl_chat", "kimi_k2", "kimi_k3"), "does not recognize", "it lacks the family."),
     Obstacle(

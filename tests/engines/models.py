@@ -6,7 +6,7 @@ from pathlib import Path
 from reshard.config import ModelConfig
 from reshard.dtypes import DTYPES
 from reshard.engines import SGLANG, VLLM
-from tests.engines import kimi_k3_twin, twins, wide_twins
+from tests.engines import kimi_k3_twin, remote_twins, twins, wide_twins
 from tests.support import tiny_vision, weights
 
 CLASSIFIER = "_classifier"  # after a family's name
@@ -75,6 +75,8 @@ def save(folder: Path, row: str) -> Path:
         return _classifier(folder, row.removesuffix(CLASSIFIER))
     if row in twins.CONFIGS:
         return twins.save(folder, row)
+    if row in remote_twins.SAVES:
+        return remote_twins.save(folder, row)
     if row == "kimi_k2":
         return weights.edit_config(wide_twins.save(folder, "deepseek_v3"), model_type=row)
     if row == "kimi_k3":
@@ -90,6 +92,8 @@ def save(folder: Path, row: str) -> Path:
 def for_transformers(folder: Path, scratch: Path) -> Path | None:
     """The same model under a model_type that transformers has, or None if it has none."""
     model_type = weights.config(folder)["model_type"]
+    if model_type in remote_twins.FOR_TRANSFORMERS:
+        return remote_twins.FOR_TRANSFORMERS[model_type](folder, scratch)
     if model_type == "kimi_k2":
         return weights.edit_config(shutil.copytree(folder, scratch), model_type="deepseek_v3")
     if model_type in ("internvl_chat", "kimi_k3"):

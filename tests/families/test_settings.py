@@ -53,6 +53,7 @@ UNSHOWN = {
     "bridge_muse_spark": "routed_scaling_factor",
     "bridge_deepseek_v4": "n_shared_experts norm_topk_prob index_topk",
     "bridge_beam": "norm_topk_prob",
+    "bridge_step3p7": "swiglu_limits swiglu_limits_shared",
     "bridge_gemma4_31b": "use_double_wide_mlp",  # Bridge's keys follow it, though no layer is wider
 }
 OWN_CODE = {"bridge_mimo_v2_flash": [{"rms_norm_eps": ABSENT}]}  # which reads layernorm_epsilon

@@ -20,7 +20,7 @@ from tests.support import peers, tiny, weights
 
 pytestmark = pytest.mark.slow
 TEXT_ONLY = ["olmoe", "minimax_m2", "mimo_v2_flash", "beam", "gemma3_text", "ernie4_5_moe", "exaone_moe"]
-WITH_TOWERS = ["qwen4_exp", "qwen4_moe", "minimax_m3_vl", "muse_spark", "gemma4", "gemma4_31b"]
+WITH_TOWERS = ["qwen4_exp", "qwen4_moe", "minimax_m3_vl", "muse_spark", "gemma4", "gemma4_31b", "step3p7"]
 IDS = [5, 17, 3, 42, 8, 23, 11, 30, 9, 14, 27, 6]
 
 
@@ -67,6 +67,9 @@ def test_a_conversion_to_hugging_face_passes(family, tmp_path):
         ("olmoe", "layers.1.mlp.experts.2.up_proj.weight", (1, "expert", 2)),
         ("gemma3_text", "layers.1.post_attention_layernorm.weight", (1, "attention_output_norm", None)),
         ("gemma3_text", "layers.1.pre_feedforward_layernorm.weight", (1, "mlp_norm", None)),
+        ("step3p7", "layers.1.self_attn.g_proj.weight", (1, "attention", None)),
+        ("step3p7", "layers.2.moe.up_proj.weight", (2, "expert", 0)),
+        ("step3p7", "layers.3.share_expert.up_proj.weight", (3, "shared_expert", None)),
         ("beam", "layers.0.post_feedforward_layernorm.weight", (0, "mlp_output_norm", None)),
     ],
 )

@@ -22,9 +22,14 @@ TO_MEGATRON = {
     "bridge_glm5_next": ["untrained_tensors"],
     "bridge_mimo_v2_flash": ["window"],
     "bridge_minimax_m3_vl": ["lightning"],
+    "bridge_step3p7": ["swiglu_limits"],
     "mtp/bridge_mimo_v2_flash": ["window"],
 }
-TO_HF = {"bridge_glm5_next": ["lost_tensors"], "bridge_minimax_m3_vl": ["lightning"]}
+TO_HF = {
+    "bridge_glm5_next": ["lost_tensors"],
+    "bridge_minimax_m3_vl": ["lightning"],
+    "bridge_step3p7": ["swiglu_limits"],
+}
 _SIZES = {"tp": "tensor_model", "pp": "pipeline_model", "ep": "expert_model", "etp": "expert_tensor"}
 
 

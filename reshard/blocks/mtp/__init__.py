@@ -12,6 +12,7 @@ MERGE_PARTS = ("fn", "base", "scale")  # the last names of the weights of `strea
 class Mtp(Block):
     title = "MTP layers"
 
+    vocab: int
     mlp: str = ""  # "dense" or "sparse", where it need not be the last layer's
     attention: str = ""  # "sliding", "full", or as in the "first" layer, where the config chooses
     window: int = 0  # of "sliding" attention
@@ -19,6 +20,7 @@ class Mtp(Block):
     streams: int = 0  # of hyper-connections
     learned_merge: bool = False  # of those streams
     gate_rank: int = 0  # above 0 if they are gated residual streams, whose merge stands for the last norm
+    own_head: bool = False  # its output layer is trained apart from the model's
 
     def weights(self) -> Iterator[Weight]:
         yield norm("mtp.embed_norm", self.hidden)
@@ -32,6 +34,8 @@ class Mtp(Block):
             yield from linear("mtp.hidden_proj", self.hidden, self.hidden)
         else:
             yield Weight("mtp.proj", (self.hidden, 2 * self.hidden))
+        if self.own_head:
+            yield Weight("mtp.head", (self.vocab, self.hidden), shares="head")
         if self.learned_merge:
             yield from stream_merge("mtp.merge", self.streams, self.hidden)
 

@@ -11,7 +11,7 @@ from reshard.blocks.parameters import as_named, column_weight, norm
 from reshard.blocks.saved_args import Fields, SavedArgs
 from reshard.blocks.settings import Args, UnlessDefault
 from reshard.layout import Layout
-from reshard.loaders import SWIFT
+from reshard.loaders import LOADERS, SWIFT
 from reshard.sharding import Param, whole
 
 INNER_LAYERS = "mtp_model_layer."
@@ -63,6 +63,11 @@ class MegatronMtp(MegatronBlock[Mtp]):
         return undivided(tp, {"rows of the MTP projection": self.block.hidden})
 
     def layout_fault(self, layout: Layout, starts: list[float]) -> str | None:
+        if not self.build.mtp:
+            return (
+                f"{LOADERS[self.loader].title} builds this model without its MTP layers. Use --mtp drop, and "
+                "--fill-from when you export it."
+            )
         if not self.block.gate_rank:
             return None
         if self.loader != SWIFT:

@@ -172,7 +172,7 @@ LIMITS = (
     EngineLimit(
         VLLM,
         "takes the attention's output projection in this family's MTP layers for plain, and skips its scales",
-        families=("mimo_v2_flash",),
+        families=("mimo_v2_flash", "mimo_v2"),
         weights=("attn.out",),
         only_mtp=True,
         silent=True,
@@ -204,6 +204,21 @@ LIMITS = (
     _NOT_FOR_BEAM._replace(forms=_NOT_MODELOPT),
     _NOT_FOR_BEAM._replace(declared="block"),
     _NOT_FOR_BEAM._replace(declared=modelopt.WEIGHTS_ONLY),
+    EngineLimit(
+        TRANSFORMERS,
+        "skips the scales of this family's stacked experts where it decodes them, as on a CPU",
+        (fp8.BlockFp8,),
+        families=("step3p7",),
+        weights=_EXPERTS,
+        silent=True,
+    ),
+    EngineLimit(
+        SGLANG,
+        "reads this family's experts only stacked, which they are in block FP8 alone",
+        (compressed_tensors.Int4, *_FP4, *_MXFP8),
+        families=("step3p5", "step3p7"),
+        weights=_EXPERTS,
+    ),
     EngineLimit(
         SGLANG,
         "takes only Muse Spark's experts quantised, in ModelOpt's NVFP4",

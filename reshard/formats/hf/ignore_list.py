@@ -28,6 +28,8 @@ _CONFORMER = {
     "self_attn.qkv_proj": "attention.attn.qkv_proj",
     "self_attn.relative_k_proj": "attention.attn.relative_position_embedding.pos_proj",
 }
+_MIMO_DRAFT = (r"^model\.mtp\.layers\.0\.", "model.decoder.")  # SGLang's draft model
+_STACKED_EXPERTS = (r"\.moe\.(gate|up|down)_proj$", ".moe.experts")
 _BY_FAMILY: dict[str, Renames] = {
     "gemma4": (
         (r"\.experts$", ".moe.experts"),
@@ -50,7 +52,8 @@ _BY_FAMILY: dict[str, Renames] = {
     "internvl": ((r"^lm_head$", "lm_head."),),  # SGLang would take the bare name for a part of the decoder
     "internvl_chat": (_WITHOUT_LANGUAGE_MODEL,),
     "kimi_k25": (_WITHOUT_LANGUAGE_MODEL,),
-    "mimo_v2_flash": ((r"^model\.mtp\.layers\.0\.", "model.decoder."),),  # SGLang's draft model
+    "mimo_v2": (_MIMO_DRAFT,),
+    "mimo_v2_flash": (_MIMO_DRAFT,),
     "minimax_m2": ((r"\.block_sparse_moe\.experts$", ".mlp.experts"),),
     "minimax_m3_vl": (
         (r"\.block_sparse_moe\.", ".mlp."),
@@ -63,6 +66,8 @@ _BY_FAMILY: dict[str, Renames] = {
     "qwen3_next": ((r"^mtp(?=\.layers\.0\.self_attn\.)", "model"),),  # SGLang's draft model
     "qwen3_vl": (_WITHOUT_MODEL,),
     "qwen3_vl_moe": (_WITHOUT_MODEL,),
+    "step3p5": (_STACKED_EXPERTS,),
+    "step3p7": (_STACKED_EXPERTS,),
 }
 # transformers gives every module of these families' towers a name of its own.
 _WHOLE_TOWER = dict.fromkeys(("kimi_k25", "minimax_m3_vl"), (r"re:.*(vision_tower|_projector)\.",))

@@ -11,6 +11,7 @@ from reshard.checkpoint.side_files import SideFiles
 from reshard.containers.documents import json_bytes
 from reshard.encodings import registry
 from reshard.encodings.base import Encoding, method
+from reshard.encodings.fp8 import BlockFp8
 from reshard.errors import InputError, some
 from reshard.families.family import Fused
 from reshard.formats.format import Quantisation
@@ -75,7 +76,8 @@ def _candidates(model: Description, dtype: str, keep_plain: Sequence[str]) -> _C
     scheme = registry.WRITABLE[dtype]
     choices = scheme.of(model.family.model_type)
     usual = choices[0]
-    renamed = model if usual.upright else _with_experts_apart(model)
+    stay_fused = usual.upright or _are_released_stacked(model, usual)
+    renamed = model if stay_fused else _with_experts_apart(model)
     all_entries = list(entries(renamed.family, model.arch))
     encodings = _covered(model.arch, choices)
     warnings = leave_matching(encodings, all_entries, model, keep_plain)
@@ -91,9 +93,15 @@ def _candidates(model: Description, dtype: str, keep_plain: Sequence[str]) -> _C
             f"they join them with, in whole blocks of {usual.title}."
         )
     _require_some(encodings, warnings)
-    if not usual.upright:
+    if not stay_fused:
         _require_experts_apart(model, all_entries, encodings, usual)
     return _Candidates(renamed, all_entries, encodings, warnings)
+
+
+def _are_released_stacked(model: Description, usual: Encoding) -> bool:
+    """Whether each of the experts' three matrices has an array of its own. Such releases stack block FP8 too."""
+    gate = model.family.names.get("experts.gate")
+    return isinstance(gate, Fused) and len(gate.parts) == 1 and isinstance(usual, BlockFp8)
 
 
 def _covered(arch: Arch, choices: Sequence[Encoding]) -> dict[str, Encoding]:

@@ -18,8 +18,8 @@ from reshard.encodings.base import UndecodableError
 from reshard.errors import InputError
 from reshard.families.family import Family, Fused, NoFamilyError
 from reshard.families.fields import MAX_COUNT
+from reshard.formats.hf import chunked_qkv, keyed, strays, undecoded, value_head
 from reshard.formats.hf import files as hf_files
-from reshard.formats.hf import keyed, strays, undecoded, value_head
 from reshard.formats.hf.claims import ArrayClaims
 from reshard.formats.hf.files import BIN_SHARD, omitted_mtp, read_arrays, two_saves
 from reshard.formats.hf.in_memory import state_dict
@@ -39,7 +39,7 @@ def read(store: Reader, files: dict[str, FileInfo], reading: ReadOptions) -> Che
     try:
         model = described(store, side_files, stored, reading)
         unindexed_mtp = _mtp_apart(model, store, files, stored())
-        arrays = {**with_prefix(model, stored()), **unindexed_mtp}
+        arrays = chunked_qkv.apart(model, {**with_prefix(model, stored()), **unindexed_mtp})
         any_head = bool(model.arch.labels)
         of_model = functools.partial(in_any_spelling, model, reading=reading, store=store, any_head=any_head)
         checkpoint = with_parts(model, arrays, of_model, saved_keys=stored())

@@ -16,7 +16,7 @@ from reshard.containers.documents import json_bytes
 from reshard.containers.shard_index import INDEX, NAMED_ENTRY, SINGLE
 from reshard.dtypes import SIZE
 from reshard.errors import InputError
-from reshard.formats.hf import quantisation, spelling
+from reshard.formats.hf import chunked_qkv, quantisation, spelling
 from reshard.formats.hf.engine_config import for_engines
 from reshard.formats.hf.keys import Entry, entries
 from reshard.layout import Layout
@@ -43,9 +43,11 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     family = spelling.as_loaded(contents.model, contents.encodings, writing.loader)
     config = {key: value for key, value in described.config.items() if key != NAMED_ENTRY}  # it is of the old files
     model = contents.model._replace(family=family, config=config)
+    chunks, config = chunked_qkv.to_write(model, contents.encodings)
+    model = model._replace(config=config)
     spelling.require_loaded(model, contents.encodings, writing.loader)
     contents = dataclasses.replace(contents, model=model)
-    shards = _shards(contents, writing.max_shard_size)
+    shards = _shards(contents, writing.max_shard_size, chunks)
     small_files = model.side_files.with_config(model.config)
     entry_files = {CONFIG: bytes(small_files.pop(CONFIG))}
     if len(shards) == 1:
@@ -59,11 +61,12 @@ def write(contents: Contents, writing: WriteOptions) -> Target:
     return Target(files, small_files, entry_files, warnings=described.warnings, gaps=gaps, misloads=misloads)
 
 
-def _shards(contents: Contents, max_size: int) -> list[list[_ShardArray]]:
+def _shards(contents: Contents, max_size: int, chunks: int) -> list[list[_ShardArray]]:
     """Fill one file after another. The arrays of a weight stay together."""
     shards: list[list[_ShardArray]] = [[]]
     size = 0
-    for items in _weights(contents):
+    by_weight = _in_chunks(contents, chunks) if chunks else _weights(contents)
+    for items in by_weight:
         added = sum(item.size for item in items)
         if size and size + added > max_size:
             shards.append([])
@@ -82,6 +85,25 @@ def _weights(contents: Contents) -> Iterator[list[_ShardArray]]:
         if name.endswith(ACTIVATION):
             entry = Entry(name.removesuffix(ACTIVATION), [(name,)], tensor.shape)
             yield [_ShardArray(entry, tensor.dtype, [contents.array(entry.key, tensor.shape, entry.pieces(0))])]
+
+
+def _in_chunks(contents: Contents, chunks: int) -> Iterator[list[_ShardArray]]:
+    """The same, with the queries, keys and values of each layer joined in this many chunks."""
+    waiting = []
+    for items in _weights(contents):
+        if not items[0].entry.members[0][0].endswith(chunked_qkv.NAMES):
+            yield items
+            continue
+        waiting.append(items)
+        if len(waiting) == len(chunked_qkv.NAMES):
+            yield [_joined(contents, parts, chunks) for parts in zip(*waiting, strict=True)]
+            waiting = []
+
+
+def _joined(contents: Contents, parts: tuple[_ShardArray, ...], chunks: int) -> _ShardArray:
+    entry, pieces = chunked_qkv.joined([part.entry for part in parts], chunks)
+    array = contents.array(entry.key, entry.stored_shape, pieces)
+    return _ShardArray(entry, array.dtype, [array])
 
 
 def _shard_array(contents: Contents, entry: Entry) -> _ShardArray:

@@ -11,7 +11,7 @@ from reshard.formats.megatron.identify import Identified
 from reshard.formats.megatron.keys import megatron_name
 from reshard.formats.megatron.padding import unsaved_tokens
 from reshard.formats.megatron.params import Params
-from reshard.model import logical_tensors
+from reshard.model import logical_tensors, weights
 from reshard.storage import FileInfo, Reader
 
 
@@ -31,13 +31,16 @@ def opened(
     run = identity.run
     if model.family_name:
         model = _with_origin(model, store, params, run)
+    shared = {name: weight.shares for name, weight in weights(model.arch).items() if weight.shares}
+    absent = {*shared, *_omitted(params, inventory, reading)}
     tensors = inventory.tensors(
-        logical_tensors(model.arch),
+        {name: shape for name, shape in logical_tensors(model.arch).items() if name not in absent},
         model.family_name or "Megatron",
         lambda tensor: megatron_name(params, tensor),
         reading.tower,
         params.encodings(),
     )
+    tensors |= {name: tensors[other] for name, other in shared.items()}
     if reading.drop_dummy_heads:
         inventory.drop_dummy_heads()
     return Checkpoint(
@@ -54,6 +57,14 @@ def opened(
         details=builds.with_build(details, model, params.build),
         saved_run=run._replace(args={**run.args, "padded_vocab_size": vocab_rows}),
     )
+
+
+def _omitted(params: Params, inventory: Inventory, reading: ReadOptions) -> list[str]:
+    """The tensors of the tower's modules that the loader does not build, if --fill-from is there to give them."""
+    modules = tuple(f"vision.{module}." for module in params.build.omits)
+    if reading.tower or any(name.startswith(modules) for name in inventory.names()):
+        return []
+    return [name for name in weights(params.arch) if name.startswith(modules)]
 
 
 def _with_origin(model: Description, store: Reader, params: Params, run: SavedRun) -> Description:

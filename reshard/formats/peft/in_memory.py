@@ -13,6 +13,7 @@ SHOWN = frozenset(
     glm4_moe_lite glm4v_moe glm5_next glm_moe_dsa gpt_oss granitemoe hy_v3 inkling2 internvl kimi_k25 llama llama4
     mimo_v2_flash minimax_m2 minimax_m3_vl mistral mixtral muse_spark nemotron_h olmoe qwen2 qwen2_5_vl qwen2_moe qwen3
     qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe qwen4_exp qwen4_moe
+    step3p7
     """.split()  # noqa: SIM905
 )
 

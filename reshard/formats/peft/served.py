@@ -109,4 +109,5 @@ SERVED = {
     "qwen3_vl_moe": AdapterSupport(sglang=_sglang(skips=r"mlp\..*"), vllm_fuses_experts=True),
     "qwen4_exp": AdapterSupport(_UNSHOWN, _UNSHOWN),
     "qwen4_moe": AdapterSupport(_UNSHOWN, _UNSHOWN),
+    "step3p7": AdapterSupport(_UNSHOWN, _UNSHOWN),
 }

@@ -138,7 +138,9 @@ def _survey(plan: Plan, target: Reader, scanner: Scanner, follower: Follower | N
 @gc_paused()
 def as_recorded(checkpoint: Checkpoint, survey: Survey) -> dict[str, dict[str, Any]]:
     """The checkpoint's tensors as a manifest lists them."""
+    aliases = checkpoint.aliases
     return {
         name: {"dtype": tensor.dtype, "shape": list(tensor.shape), "digest": digest.text(survey.digests[name])}
         for name, tensor in checkpoint.stored.items()
+        if name not in aliases
     }

@@ -22,6 +22,8 @@ def load(folder):
         folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
     )
     assert not report["missing_keys"]
+    for parameter in model.parameters():  # a product's rounding can depend on where in its file a weight is mapped
+        parameter.data = parameter.data.clone()
     return model
 
 

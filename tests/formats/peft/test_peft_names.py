@@ -18,7 +18,7 @@ from tests.support import tiny, weights
 IDS = torch.arange(3, 23)[None]
 # These have custom code, or no language model.
 UNSHOWN = {"kimi_k2", "kimi_k3", "internvl_chat", "internvl_vision", "intern_vit_6b"}
-UNSHOWN |= {"bailing_moe", "bailing_moe_v2", "bailing_hybrid"}  # custom code too
+UNSHOWN |= {"bailing_moe", "bailing_moe_v2", "bailing_hybrid", "mimo_v2", "step3p5"}  # custom code too
 # Here PEFT cannot wrap an expert's parameters, or reshard refuses the way that it does.
 NO_EXPERTS = {"llama4"}
 
@@ -50,6 +50,8 @@ def linear_layers(model, family):
     skipped = ("lm_head", "wqkv")
     if family == "kimi_k25":  # transformers splits these as it loads
         skipped += (".attn.q_proj", ".attn.k_proj", ".attn.v_proj")
+    if family == "step3p7":  # and these, in its tower of one layer
+        skipped += tuple(f"vision_model.layers.0.self_attn.{part}_proj" for part in "qkv")
     if family == "inkling2":  # PEFT renames these as it loads, and so misses them even in its own save
         skipped += ("sconv.weight_proj",)
     if family == "nemotron_h":  # PEFT refuses a Mamba layer's

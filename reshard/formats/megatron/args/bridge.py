@@ -31,7 +31,8 @@ def without_own_settings(run: SavedRun, family: Family) -> SavedRun:
 def saved_config(run: SavedRun, arch: Arch) -> dict[str, Any] | None:
     """The config of the family that the classes point to, if that agrees with the saved settings."""
     words = _words(run.args)
-    kinds: list[Family | Multimodal] = [*registry.BUILT_IN, *registry.MULTIMODAL.values()]
+    # A model with a tower can have the classes of its language model too, so those with one come first.
+    kinds: list[Family | Multimodal] = [*registry.MULTIMODAL.values(), *registry.BUILT_IN]
     for kind in kinds:
         if not any(build.saved_as and words.issuperset(build.saved_as.split()) for build in kind.builds):
             continue

@@ -21,7 +21,7 @@ HARMLESS_WHEN_OFF = """
     post_self_attn_layernorm post_mlp_layernorm use_gated_attention custom_model_provider_path custom_megatron_init_path
     enable_gpt_oss export_kv_cache_quant export_moe_apply_probs_on_input export_num_eagle_layers export_num_medusa_heads
     export_offline_model export_qk_l2_norm export_quant_cfg export_real_quant_cfg export_num_mtp
-    enable_hyper_connections head_wise_attn_gate moe_n_hash_layers
+    enable_hyper_connections moe_n_hash_layers
 """
 # None of these changes what given weights compute, beyond rounding. A star stands for any ending.
 HARMLESS = {

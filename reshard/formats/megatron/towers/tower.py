@@ -21,7 +21,7 @@ _OF_A_LAYER = re.compile(r"layers\.(\d+)\.")
 
 
 def language_prefix(params: Params) -> str:
-    return params.build.language if params.arch.vision else ""
+    return params.build.language if params.arch.vision or params.build.wrapped else ""
 
 
 def split(state: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:

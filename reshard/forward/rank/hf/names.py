@@ -20,7 +20,9 @@ _JOINED = {
     ".conv1d.": (".q_conv1d.", ".k_conv1d.", ".v_conv1d."),
     ".gate_up_proj.": (".gate_proj.", ".up_proj."),
 }
-_TOWERS = re.compile(r"(model\.)?(vis|audio|embed_(vision|audio)|mm_projector|multi_modal_projector|patch_merge_mlp)")
+_TOWERS = re.compile(
+    r"(model\.)?(vis|vit_|audio|embed_(vision|audio)|mm_projector|multi_modal_projector|patch_merge_mlp)"
+)
 
 
 def stored_name(name: str, stored: Container[str]) -> str | None:
@@ -34,6 +36,12 @@ def expert_names(name: str, expert: int, stored: Container[str]) -> list[str]:
         if names := _all_stored((f"{block}.{expert}.{part}.weight" for part in parts), stored):
             return names
     return []
+
+
+def stack_names(name: str, stored: Container[str]) -> list[str]:
+    """The tensors that each hold a part of every expert of a fused tensor, top to bottom. Step stores them so."""
+    layer = name.removesuffix(".mlp.experts.gate_up_proj")
+    return _all_stored((f"{layer}.moe.{part}_proj.weight" for part in ("gate", "up")), stored)
 
 
 def joined_names(name: str, stored: Container[str]) -> list[str]:

@@ -10,7 +10,15 @@ from reshard.forward.rank.ahead import Extent
 from reshard.forward.rank.hf import lookups
 from reshard.forward.rank.hf.loader import Parts, by_expert
 from reshard.forward.rank.hf.model import HEAD
-from reshard.forward.rank.hf.names import expert_names, is_routed, is_stack, joined_names, layer_of, stored_name
+from reshard.forward.rank.hf.names import (
+    expert_names,
+    is_routed,
+    is_stack,
+    joined_names,
+    layer_of,
+    stack_names,
+    stored_name,
+)
 from reshard.forward.rank.hf.views import Renamed
 from reshard.forward.rank.hf.weights import WHOLE, TensorPart
 from reshard.forward.rank.loads import WeightLoad
@@ -101,6 +109,8 @@ class HfSupply(Supply):
             return [_NeededTensor(whole, shape)]
         if not is_stack(name) or len(shape) != 3:
             return _stacked(joined_names(name, self._named.shapes), shape)
+        if stacks := stack_names(name, self._named.shapes):  # the first expert stands for all
+            return [need._replace(shape=(shape[0], *need.shape)) for need in _stacked(stacks, shape[1:], expert=0)]
         needs = []
         for expert in range(experts):
             needs += _stacked(expert_names(name, expert, self._named.shapes), shape[1:], expert)
@@ -144,6 +154,8 @@ class HfSupply(Supply):
             return lookups.locate(load.picked, {piece: stored[piece][0] for piece in names})
         if whole:
             return [(whole, TensorPart(expert, load.rows))]
+        if stacks := stack_names(name, stored):
+            return [(stack, TensorPart(expert)) for stack in stacks]
         names = joined_names(name, stored) if expert is None else expert_names(name, expert, stored)
         return [(piece, WHOLE) for piece in names]
 
