@@ -9,8 +9,8 @@ from reshard.checkpoint.side_files import SideFiles
 from reshard.config import ModelConfig
 from reshard.families.fields import MTP_KEY
 from reshard.formats.hf.files import listed_keys
-from reshard.formats.hf.keys import in_stored_spelling
 from reshard.formats.hf.read import mtp_layers
+from reshard.formats.hf.stored_spelling import in_stored_spelling
 from reshard.sources.downloads import hub_warnings
 from reshard.sources.locations import Location, StoreOptions, names_a_config, side_files_at, store_at
 from reshard.storage import Reader

@@ -14,8 +14,9 @@ from reshard.checkpoint.checkpoint import Description
 from reshard.checkpoint.side_files import ADAPTER_CONFIG, EXPORTED, LEFTOVER, LEFTOVERS, WEIGHTS, Carried
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
+from reshard.formats.hf.entry import Entry
 from reshard.formats.hf.files import BIN_SHARD
-from reshard.formats.hf.keys import Entry, entries, other_entries
+from reshard.formats.hf.keys import entries, other_entries
 from reshard.pieces import Shape
 from reshard.storage.parallel import for_each
 

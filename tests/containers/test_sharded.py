@@ -9,7 +9,7 @@ from reshard.checkpoint.shards import locate
 from reshard.containers.blob import Blob
 from reshard.containers.sharded import Sharded
 from reshard.families.family import Fused
-from reshard.formats.hf.keys import Entry
+from reshard.formats.hf.entry import Entry
 from reshard.pieces import Box, tiles
 
 

@@ -17,7 +17,7 @@ from reshard.encodings.by_head import FUSED, LAYOUT, ByHeadFp8
 from reshard.encodings.fp8 import BlockFp8
 from reshard.errors import InputError
 from reshard.families.family import NoFamilyError
-from reshard.formats.hf.keys import Entry
+from reshard.formats.hf.entry import Entry
 from reshard.model import weights
 from reshard.pieces import Box, Piece
 
@@ -112,7 +112,7 @@ def joined(parts: Sequence[Entry], chunks: int) -> tuple[Entry, list[Piece]]:
     for chunk, part in itertools.product(range(chunks), parts):
         rows = part.shape[0] // chunks
         box = Box(chunk * rows, (chunk + 1) * rows, 0, width)
-        pieces.append(Piece(part.members[0][0], box, top * width, width, 1))
+        pieces.append(Piece(part.first_tensor, box, top * width, width, 1))
         top += rows
     return parts[0]._replace(key=parts[0].key.replace(_PARTS[0], _WHOLE), stored=(top, width)), pieces
 

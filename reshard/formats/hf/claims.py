@@ -11,7 +11,8 @@ from reshard.containers.sharded import Array, Arrays
 from reshard.dtypes import INTEGERS, PLAIN_FLOATS
 from reshard.encodings.base import Encoding
 from reshard.formats.hf import quantisation
-from reshard.formats.hf.keys import MTP_COPIES, Entry
+from reshard.formats.hf.entry import Entry
+from reshard.formats.hf.keys import MTP_COPIES
 from reshard.formats.hf.spares import with_spares
 from reshard.model import Shape, logical_tensors, weights
 

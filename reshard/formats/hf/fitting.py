@@ -10,8 +10,8 @@ from reshard.errors import InputError, some
 from reshard.families.borrowed import IN_ANY_SPELLING, ROPE_IN_PAIRS, SWITCHES, borrowed, key_of, other_keys
 from reshard.families.family import Config, Family, Guess
 from reshard.families.resolved import Resolved
-from reshard.formats.hf.keys import in_stored_spelling
 from reshard.formats.hf.read import in_any_spelling, with_prefix
+from reshard.formats.hf.stored_spelling import in_stored_spelling
 from reshard.model import Arch
 from reshard.storage import Reader
 

@@ -12,7 +12,8 @@ from reshard.encodings import registry
 from reshard.encodings.base import Config, Encoding, settings
 from reshard.expressions import Expressions
 from reshard.formats.hf import quantisation
-from reshard.formats.hf.keys import Entry, entries
+from reshard.formats.hf.entry import Entry
+from reshard.formats.hf.keys import entries
 from reshard.formats.hf.read import index
 from reshard.model import Weight, weights
 from reshard.pieces import new

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from reshard.checkpoint.checkpoint import Description
 from reshard.families.family import Config, Family, Fused
 from reshard.families.renames import Split, renamed
-from reshard.formats.hf.keys import Entry, entries
+from reshard.formats.hf.entry import Entry
+from reshard.formats.hf.keys import entries
 
 LAST_OF_EXPERTS = "down_proj"  # of the parameters of fused experts
 

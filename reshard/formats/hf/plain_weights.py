@@ -9,16 +9,11 @@ from reshard.encodings.base import Encoding
 from reshard.errors import InputError, some
 from reshard.expressions import Expressions
 from reshard.formats.hf import engine_limits, ignore_list
-from reshard.formats.hf.keys import Entry
+from reshard.formats.hf.entry import Entry
 
 MAX_GLOB = 1000  # characters. fnmatch can take time in their square
 _EXPERTS = ".experts."
 _STACKED = (".experts.gate_up_proj", ".experts.down_proj", ".experts.up_proj")  # parameters of the module `experts`
-
-
-def first_tensor(entry: Entry) -> str:
-    """The logical tensor that stands for an array. All of an array's tensors are quantised, or none."""
-    return entry.members[0][0]
 
 
 def is_expert(name: str) -> bool:
@@ -60,7 +55,7 @@ def leave_matching(
 
 
 def _example(encodings: Collection[str], entries: list[Entry]) -> str:
-    quantised = (entry for entry in entries if first_tensor(entry) in encodings)
+    quantised = (entry for entry in entries if entry.first_tensor in encodings)
     return next(quantised, entries[0]).key.removesuffix(".weight")
 
 
@@ -80,7 +75,7 @@ def modules_of(entries: list[Entry], names: Collection[str]) -> list[str]:
         return []
     modules = []
     for entry in entries:
-        if first_tensor(entry) not in names:
+        if entry.first_tensor not in names:
             continue
         module = entry.key.removesuffix(".weight")
         if module.endswith(_STACKED):

@@ -9,7 +9,7 @@ from reshard.encodings import registry
 from reshard.encodings.base import ArrayHeader, Component, Config, Encoding, HeaderOf, UndecodableError
 from reshard.errors import InputError
 from reshard.families.family import Fused, NoFamilyError
-from reshard.formats.hf.keys import Entry
+from reshard.formats.hf.entry import Entry
 from reshard.model import Shape
 
 _UNDECODABLE = re.compile(r"[._](zero_point|g_idx|pre_quant_scale)$")

@@ -16,8 +16,9 @@ from reshard.errors import InputError, some
 from reshard.families.family import Fused
 from reshard.formats.format import Quantisation
 from reshard.formats.hf import engine_limits, ignore_list, respelling, spelling
-from reshard.formats.hf.keys import Entry, entries, other_entries
-from reshard.formats.hf.plain_weights import first_tensor, is_expert, leave, leave_matching, modules_of
+from reshard.formats.hf.entry import Entry
+from reshard.formats.hf.keys import entries, other_entries
+from reshard.formats.hf.plain_weights import is_expert, leave, leave_matching, modules_of
 from reshard.formats.hf.quantisation import blocks_straddle
 from reshard.formats.hf.quantise_like import quantise_like
 from reshard.model import Arch, module_of, weights
@@ -136,7 +137,7 @@ def _straddled(all_entries: list[Entry], encodings: Mapping[str, Encoding]) -> l
     """The matrices of one block that the family keeps in one array, where they would share a scale."""
     straddled: list[str] = []
     for entry in all_entries:
-        encoding = encodings.get(first_tensor(entry))
+        encoding = encodings.get(entry.first_tensor)
         if encoding and entry.heights and blocks_straddle(entry, encoding):
             straddled += entry.members[0]
     return straddled
@@ -152,14 +153,14 @@ def _require_experts_apart(
     model: Description, all_entries: list[Entry], encodings: Mapping[str, Encoding], usual: Encoding
 ) -> None:
     fused = [entry for entry in all_entries if entry.fused and not entry.heights]
-    if not any(first_tensor(entry) in encodings for entry in fused):
+    if not any(entry.first_tensor in encodings for entry in fused):
         return
     flags = "--keep-plain experts"
     if all(map(is_expert, encodings)):
         flags = f"--dtype nvfp4 {flags}"
     raise InputError(
-        f"{model.family.model_type} stores its experts fused, and has no {usual.title} release to follow. "
-        f"Give {flags}, or --dtype like with a release."
+        f"{model.family.model_type} stores its experts fused, and no published model shows them in {usual.title}. "
+        f"Give {flags}, or --dtype like with a published model."
     )
 
 
@@ -181,7 +182,7 @@ def _declared(model: Description, candidates: _Candidates, scheme: registry.Sche
         written = model
         all_entries = list(entries(model.family, model.arch))
 
-    matrices = {first_tensor(entry) for entry in all_entries if len(entry.shape) == 2}
+    matrices = {entry.first_tensor for entry in all_entries if len(entry.shape) == 2}
     plain = _tied_head(written) + modules_of(all_entries, matrices - encodings.keys())
     ignored = ignore_list.for_engines(plain, modules_of(all_entries, encodings), model, best.config)
     documents = {name: json_bytes(document) for name, document in best.first.side_files(ignored).items()}
@@ -191,7 +192,7 @@ def _declared(model: Description, candidates: _Candidates, scheme: registry.Sche
 
 
 def _with_experts_apart(model: Description) -> Description:
-    """Quantised releases give each expert keys of its own, where the family has such a spelling."""
+    """Published quantised models give each expert keys of its own, where the family has such a spelling."""
     family = model.family
     if not isinstance(family.names.get("experts.down"), Fused):
         return model

@@ -16,9 +16,10 @@ from reshard.errors import InputError
 from reshard.formats.format import Quantisation
 from reshard.formats.hf import ignore_list
 from reshard.formats.hf.files import read_arrays
-from reshard.formats.hf.keys import entries, in_stored_spelling
+from reshard.formats.hf.keys import entries
 from reshard.formats.hf.plain_weights import leave_matching, modules_of
-from reshard.formats.hf.read import FORMAT, oriented
+from reshard.formats.hf.read import FORMAT
+from reshard.formats.hf.stored_spelling import in_stored_spelling, oriented
 from reshard.model import Shape, matrix, weights
 from reshard.ops.base import Literal, Op
 from reshard.storage.parallel import for_each

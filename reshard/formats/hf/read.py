@@ -16,16 +16,17 @@ from reshard.containers.sharded import Arrays
 from reshard.encodings import registry
 from reshard.encodings.base import UndecodableError
 from reshard.errors import InputError
-from reshard.families.family import Family, Fused, NoFamilyError
+from reshard.families.family import NoFamilyError
 from reshard.families.fields import MAX_COUNT
 from reshard.formats.hf import chunked_qkv, keyed, strays, undecoded, value_head
 from reshard.formats.hf import files as hf_files
 from reshard.formats.hf.claims import ArrayClaims
 from reshard.formats.hf.files import BIN_SHARD, omitted_mtp, read_arrays, two_saves
 from reshard.formats.hf.in_memory import state_dict
-from reshard.formats.hf.keys import entries, in_stored_spelling, layer_entries, other_entries
+from reshard.formats.hf.keys import entries, other_entries
 from reshard.formats.hf.mtp_keys import mtp_keys
 from reshard.formats.hf.parts import with_parts
+from reshard.formats.hf.stored_spelling import in_stored_spelling, oriented
 from reshard.model import Arch
 from reshard.storage import FileInfo, Reader
 
@@ -209,24 +210,6 @@ def index(model: Description, arrays: Arrays, reading: ReadOptions, store: Reade
         inventory.drop_dummy_heads()
     model = model._replace(family=written)
     return Checkpoint(FORMAT, store, {}, model, tensors, inventory.dropped, padding=inventory.padding)
-
-
-def oriented(model: Description, arrays: Arrays) -> Family:
-    """Where a family has one key for fused experts and for their transpose, the spelling that fits both arrays.
-
-    gate_up and down cannot both be square, so at most one fits.
-    """
-    family = model.family
-    arch = model.arch
-    if not arch.moe_layers:
-        return family
-    for names, prefixes in itertools.product(family.other_names, family.prefixes):
-        fused = [entry for entry in layer_entries(names, prefixes, arch, arch.moe_layers[0]) if entry.fused]
-        if fused and all(entry.key in arrays and arrays[entry.key].shape == entry.stored_shape for entry in fused):
-            turned = {name: key for name, key in names.items() if isinstance(family.names[name], Fused)}
-            other_names = (*family.other_names, family.names)
-            return dataclasses.replace(family, names={**family.names, **turned}, other_names=other_names)
-    return family
 
 
 def _has_own_head(side_files: SideFiles, arch: Arch, stored: Callable[[], Container[str]]) -> bool:

@@ -12,8 +12,9 @@ from collections.abc import Iterable
 from reshard.checkpoint.checkpoint import Description
 from reshard.containers.sharded import Arrays
 from reshard.families.renames import renamed
+from reshard.formats.hf.entry import Entry
 from reshard.formats.hf.in_memory import state_dict
-from reshard.formats.hf.keys import Entry, entries, other_entries
+from reshard.formats.hf.keys import entries, other_entries
 
 _HOLDERS = re.compile(r"^((model|language_model|backbone)(\.|$))+")
 

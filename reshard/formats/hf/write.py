@@ -18,7 +18,8 @@ from reshard.dtypes import SIZE
 from reshard.errors import InputError
 from reshard.formats.hf import chunked_qkv, quantisation, spelling
 from reshard.formats.hf.engine_config import for_engines
-from reshard.formats.hf.keys import Entry, entries
+from reshard.formats.hf.entry import Entry
+from reshard.formats.hf.keys import entries
 from reshard.layout import Layout
 from reshard.pieces import Piece, Shape
 
@@ -91,7 +92,7 @@ def _in_chunks(contents: Contents, chunks: int) -> Iterator[list[_ShardArray]]:
     """The same, with the queries, keys and values of each layer joined in this many chunks."""
     waiting = []
     for items in _weights(contents):
-        if not items[0].entry.members[0][0].endswith(chunked_qkv.NAMES):
+        if not items[0].entry.first_tensor.endswith(chunked_qkv.NAMES):
             yield items
             continue
         waiting.append(items)

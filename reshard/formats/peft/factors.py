@@ -10,7 +10,7 @@ from reshard.checkpoint.tensors import LORA_A, LORA_B
 from reshard.containers.blob import Blob
 from reshard.containers.sharded import Array
 from reshard.errors import InputError
-from reshard.formats.hf.keys import Entry
+from reshard.formats.hf.entry import Entry
 from reshard.pieces import Box, Piece, Shape
 
 

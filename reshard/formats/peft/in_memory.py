@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from reshard.checkpoint.checkpoint import Description
+from reshard.formats.hf.entry import Entry
 from reshard.formats.hf.in_memory import state_dict
-from reshard.formats.hf.keys import Entry
 
 # tests/formats/peft/test_peft_names.py holds each of these families against transformers and PEFT.
 SHOWN = frozenset(

@@ -8,7 +8,7 @@ from reshard.checkpoint.tensors import LogicalTensor
 from reshard.config import ModelConfig
 from reshard.errors import InputError, some
 from reshard.families.registry import BUILT_IN
-from reshard.formats.hf.keys import Entry
+from reshard.formats.hf.entry import Entry
 from reshard.formats.peft.in_memory import SHOWN, parameters
 from reshard.formats.peft.read import ROOT
 from reshard.formats.peft.spelling import Adapted, PeftArray, Spelling, factors, module_of

@@ -13,8 +13,9 @@ from reshard.containers.documents import read_json
 from reshard.containers.sharded import Array, Arrays, blobs
 from reshard.containers.state_dict import file_arrays
 from reshard.errors import InputError
+from reshard.formats.hf.entry import Entry
 from reshard.formats.hf.in_memory import state_dict
-from reshard.formats.hf.keys import Entry, entries, other_entries
+from reshard.formats.hf.keys import entries, other_entries
 from reshard.formats.peft.by_module import ByModule
 from reshard.formats.peft.factors import Factor, experts_flipped
 from reshard.formats.peft.settings import require_plain_lora

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from reshard.checkpoint.tensors import LORA_A, LORA_B
 from reshard.families.renames import NO_RENAMES, Renames, renamed
+from reshard.formats.hf.entry import Entry
 from reshard.formats.hf.in_memory import LAST_OF_EXPERTS
-from reshard.formats.hf.keys import Entry
 from reshard.formats.peft.read import ROOT
 from reshard.pieces import PADDING, Box, Piece, Shape
 
