@@ -93,15 +93,27 @@ def _dealt(blob: Blob, chunk: _QkvRows) -> Iterator[Sharded]:
 def to_write(model: Description, encodings: Mapping[str, Encoding]) -> tuple[int, dict[str, Any]]:
     """How many chunks the target's arrays have, or 0 if the matrices stay apart, and the config that says so."""
     config = dict(model.config)
+    if not model.family_name:
+        return 0, _with_saved_layout(model)
     if model.family_name not in ByHeadFp8.families or config.get(LAYOUT) != FUSED:
         return 0, config
     chunks = model.arch.kv_heads
-    names = [name for name in weights(model.arch) if name.endswith(NAMES)]
-    if all(_is_in_chunks(encodings.get(name), weights(model.arch)[name].shape, chunks) for name in names):
+    known = weights(model.arch)
+    names = [name for name in known if name.endswith(NAMES)]
+    if all(_is_in_chunks(encodings.get(name), known[name].shape, chunks) for name in names):
         return chunks, config
     if any(isinstance(encodings.get(name), ByHeadFp8) for name in names):
         raise InputError("Only some layers' attention would keep the release's FP8. Give --dtype bf16 or --dtype fp8.")
     return 0, config | {LAYOUT: "split"}
+
+
+def _with_saved_layout(model: Description) -> dict[str, Any]:
+    """A cast removes the layout with the quantisation's other settings, but a model with no family keeps its keys."""
+    config = dict(model.config)
+    saved = model.side_files.config() or {}
+    if LAYOUT in saved:
+        config[LAYOUT] = saved[LAYOUT]
+    return config
 
 
 def joined(parts: Sequence[Entry], chunks: int) -> tuple[Entry, list[Piece]]:

@@ -63,6 +63,14 @@ def test_any_type_and_shape_is_copied(tmp_path):
     assert reshard.convert(source, tmp_path / "out", "hf").write_bytes == 0
 
 
+def test_a_cast_leaves_the_setting_that_says_which_keys_attention_has(tmp_path):
+    tensors = {"model.layers.0.self_attn.qkv_proj.weight": torch.ones(6, 2).bfloat16()}
+    source = folder_with(tensors, tmp_path / "in", attention_projection_layout="fused_qkv")
+    reshard.convert(source, tmp_path / "out", "hf", dtype="fp32")
+    assert weights.load(tmp_path / "out").keys() == tensors.keys()
+    assert weights.config(tmp_path / "out") == weights.config(source) | {"dtype": "float32"}
+
+
 def test_a_cast_leaves_integers_and_wider_tensors_alone_and_lists_them(tmp_path):
     source = folder_with(ODD, tmp_path / "in")
     (warning,) = reshard.convert(source, tmp_path / "out", "hf", dtype="fp16").warnings
