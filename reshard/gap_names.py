@@ -82,6 +82,15 @@ ATTENTION_MULTIPLIER = _add("attention_multiplier", *_MULTIPLIER)
 EMBEDDING_MULTIPLIER = _add("embedding_multiplier", *_MULTIPLIER)
 RESIDUAL_MULTIPLIER = _add("residual_multiplier", *_MULTIPLIER)
 LOGITS_SCALING = _add("logits_scaling", *_MULTIPLIER)
+_HARD_CODED = (Effect.OTHER_MODEL, "The loader has the published model's value", "Override it in your script")
+MROPE_SECTION = _add("mrope_section", *_HARD_CODED)
+N_GROUP = _add("n_group", *_HARD_CODED)
+N_SHARED_EXPERTS = _add("n_shared_experts", *_HARD_CODED)
+ROPE_PARAMETERS = _add("rope_parameters", *_HARD_CODED)
+TIE_WORD_EMBEDDINGS = _add("tie_word_embeddings", *_HARD_CODED)
+CONFIG_KEYS = _add(
+    "config_keys", Effect.OTHER_MODEL, "The loader reads keys that the config lacks", "Use the published config"
+)
 RUN_CONFIG = _add("run_config", Effect.OTHER_MODEL, "`run_config.yaml` contradicts the model's config", _STAY)
 ADAPTER_SETTINGS = _add(
     "adapter_settings", Effect.OTHER_MODEL, "The adapter was trained under other settings", "Give a base that has them"

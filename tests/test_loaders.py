@@ -29,6 +29,7 @@ def test_one_peers_checkpoint_converts_straight_to_the_others(kind, saver, loade
     """Each peer has its own twin, so the other's tensors are judged through what its twin converts to."""
     folder = peers.unpack(f"{saver}_{kind}", tmp_path)
     options = {"loader": loader, "dtype": "fp32", "vocab_multiple": 1, "ep": 2}
+    options["accept"] = peers.TO_MEGATRON.get(f"{loader}_{kind}", [])
     reshard.convert(folder / "torch_dist", tmp_path / "straight", "megatron", like=folder / "hf", **options)
     reshard.convert(folder / "hf", tmp_path / "from twin", "megatron", **options)
     peers.assert_same_values(peers.tensors(tmp_path / "straight"), peers.tensors(tmp_path / "from twin"))

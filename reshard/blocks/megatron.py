@@ -65,6 +65,7 @@ class When(enum.Enum):
     """Which jobs have a gap."""
 
     ALWAYS = enum.auto()  # no job of megatron-core's modules computes what the config says
+    EVERY_FAMILY = enum.auto()  # likewise, in a module that the loaders' own models use too
     MEGATRON_ROPE = enum.auto()  # a job avoids it if it has transformers compute the positions
     COMMAND_LINE = enum.auto()  # megatron-core has the setting that names the gap, and Megatron-LM has no flag for it
     NEWEST_MODULES = enum.auto()  # the newest megatron-core builds a module that the model lacks

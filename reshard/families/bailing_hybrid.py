@@ -1,7 +1,7 @@
 """Ling 2.5 and 2.6: Ling 2's experts, with gated linear attention in most layers and latent attention in the rest."""
 
-from reshard.families import engine_keys, fields
-from reshard.families.bailing_moe import ENGINE_KEYS, MTP_NAMES, NAMES, PREFIXES, SINCE_LING_2
+from reshard.families import engine_keys, fields, hard_coded
+from reshard.families.bailing_moe import ENGINE_KEYS, MTP_NAMES, NAMES, PREFIXES, SHARED_IN_SWIFT, SINCE_LING_2
 from reshard.families.deepseek_v2 import LATENT_NAMES
 from reshard.families.family import Config, Family, Field, Fused, Numbered
 from reshard.loaders import SWIFT, Build
@@ -70,6 +70,7 @@ BAILING_HYBRID = Family(
     },
     prefixes=PREFIXES,
     builds=(Build(SWIFT),),
+    hard_coded={SWIFT: (SHARED_IN_SWIFT, hard_coded.SILU)},
     numbered=Numbered(lambda arch: arch.layers, "a layer's decay follows from the model's depth", whole=True),
     readings=(*ENGINE_KEYS, engine_keys.interval(_GROUP, _latent_layers, "latent attention", engine_keys.BOTH)),
     generations=dict.fromkeys(("BailingMoeV3", "BailingHybrid"), _LING_3),

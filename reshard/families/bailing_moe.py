@@ -2,10 +2,11 @@
 
 import dataclasses
 
-from reshard.families import engine_keys, fields, names
+from reshard import gap_names
+from reshard.families import engine_keys, fields, hard_coded, names
 from reshard.families.deepseek_v2 import SHARED_NAMES
 from reshard.families.deepseek_v3 import SIGMOID_NAMES
-from reshard.families.family import Config, Family, Field, Names, Prefixes
+from reshard.families.family import Config, Family, Field, HardCoded, Names, Prefixes
 from reshard.loaders import BRIDGE, SWIFT, Build, alike
 from reshard.model import Arch
 
@@ -29,6 +30,16 @@ def _same_shared_width(config: Config, known: Config) -> Config:
     return {}
 
 
+def _swift_has_the_shared_width(config: Config, arch: Arch) -> bool:
+    """ms-swift takes this key for the width of all the shared experts together."""
+    return config.get("moe_shared_expert_intermediate_size") in (None, arch.shared_ffn)
+
+
+SHARED_IN_SWIFT = HardCoded(
+    gap_names.N_SHARED_EXPERTS,
+    _swift_has_the_shared_width,
+    "one shared expert if moe_shared_expert_intermediate_size is set",
+)
 _EVERY_GENERATION = (
     *fields.keys(experts="num_experts", top_k="num_experts_per_tok", expert_ffn="moe_intermediate_size"),
     Field(_same_rotary_dim, lambda arch: {}),
@@ -104,6 +115,10 @@ _LING_2 = Family(
     names={**NAMES, **MTP_NAMES},
     prefixes=PREFIXES,
     builds=alike(BRIDGE, SWIFT),
+    hard_coded={
+        BRIDGE: (hard_coded.ONE_SHARED_EXPERT, hard_coded.UNTIED, hard_coded.NO_SCALING_BUT_YARN),
+        SWIFT: (SHARED_IN_SWIFT,),
+    },
     readings=(*ENGINE_KEYS, *engine_keys.needed(use_rmsnorm=True)),
 )
 BAILING_MOE = dataclasses.replace(_LING_2, generations={"BailingMoe": _LING_1})

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from reshard import gap_names
 from reshard.errors import ConfigValueError, InputError
 from reshard.families.renames import NO_RENAMES, Renames, Split
 from reshard.families.unmapped import Watched, dotted
@@ -136,6 +137,14 @@ class Reading(NamedTuple):
     silent: bool = True  # the engines give no error where it fails
 
 
+class HardCoded(NamedTuple):
+    """A setting that a Megatron loader does not take from the config. See hard_coded.py."""
+
+    name: gap_names.Name
+    holds: Callable[[Config, Arch], bool]  # whether the loader's value is this model's, by the language model's config
+    built_with: str  # what the loader gives every such model, for the refusal
+
+
 class Guess(NamedTuple):
     """That a model_type with no family is one of ours under another name. Only a forward check can prove it."""
 
@@ -163,6 +172,7 @@ class Family:
     mtp_names: Names = dataclasses.field(default_factory=dict)  # where an MTP layer's differ
     follows_headers: bool = False  # its releases differ, so the spelling of --like, or of the source, is written
     builds: Sequence[Build] = (USUAL,)  # those that have been judged. The first is written unless --loader is given
+    hard_coded: Mapping[str, Sequence[HardCoded]] = dataclasses.field(default_factory=dict)  # by loader
     numbered: Numbered | None = None
     readings: Sequence[Reading] = ()
     loaded_names: Sequence[Names] = ()  # those of other_names that its loaders read too. No others are written plain

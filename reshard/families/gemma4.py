@@ -5,12 +5,45 @@ One with experts has a dense MLP beside them. One without may have per-layer emb
 
 import dataclasses
 
-from reshard.families import engine_keys, fields, names
-from reshard.families.family import Config, Family, Field, Prefixes
+from reshard import gap_names
+from reshard.families import engine_keys, fields, hard_coded, names
+from reshard.families.family import Config, Family, Field, HardCoded, Prefixes
 from reshard.families.gemma3 import GEMMA
 from reshard.families.gemma4_towers import TOWERS
 from reshard.families.multimodal import Multimodal
 from reshard.loaders import BRIDGE, Build
+from reshard.model import Arch
+
+_PARTIAL = "partial_rotary_factor"
+_FULL_ROPE = {"rope_type": "proportional", _PARTIAL: 0.25, "rope_theta": 1e6}
+_SLIDING_ROPE = {"rope_theta": 1e4}
+_USUAL_ROPE = fields.rope_by_kind(_FULL_ROPE, _SLIDING_ROPE)
+
+
+def _given_full_rope(config: Config) -> Config:
+    return (config.get("rope_parameters") or {}).get("full_attention") or {}
+
+
+def _read_rope(config: Config, known: Config) -> Config:
+    """transformers does not complete a given RoPE with the usual one's type and fraction."""
+    if not _given_full_rope(config):
+        return _USUAL_ROPE.read(config, known)
+    return fields.rope_by_kind({"rope_theta": _FULL_ROPE["rope_theta"]}, _SLIDING_ROPE).read(config, known)
+
+
+def _bridge_has_the_fractions(config: Config, arch: Arch) -> bool:
+    in_bridge = _given_full_rope(config).get(_PARTIAL, _FULL_ROPE[_PARTIAL])
+    return bool(arch.rope_fraction == 1 and in_bridge == (arch.get("sliding.full_fraction") or 1))
+
+
+_ROPE_IN_BRIDGE = (
+    hard_coded.UNSCALED_ROPE,
+    HardCoded(
+        gap_names.ROPE_PARAMETERS,
+        _bridge_has_the_fractions,
+        f"plain RoPE in the sliding layers and proportional RoPE in the rest, where {_PARTIAL} defaults to 0.25",
+    ),
+)
 
 
 def _full_layers(config: Config, known: Config) -> Config:
@@ -45,9 +78,7 @@ def _follows(config: Config, known: Config) -> Config:
 
 _COMMON = (
     *GEMMA,
-    fields.rope_by_kind(
-        {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}, {"rope_theta": 1e4}
-    ),
+    Field(_read_rope, _USUAL_ROPE.write),
     fields.window(512, layers=lambda i, config: (i + 1) % 6 > 0 and i + 1 < config["num_hidden_layers"]),
     *fields.keys(
         sliding__keys_are_values=("attention_k_eq_v", False),
@@ -86,6 +117,7 @@ _DENSE = Family(
         "layer_inputs.proj": "{body}per_layer_model_projection.weight",
         "layer_inputs.norm": "{body}per_layer_projection_norm.weight",
     },
+    hard_coded={BRIDGE: (*_ROPE_IN_BRIDGE, hard_coded.TIED)},
     readings=(engine_keys.SOME_LAYER_SLIDES,),
 )
 _SPARSE = dataclasses.replace(
@@ -118,6 +150,7 @@ _SPARSE = dataclasses.replace(
         "router.expert_scale": "router.per_expert_scale",
         "layer_scale": "layer_scalar",
     },
+    hard_coded={BRIDGE: _ROPE_IN_BRIDGE},
 )
 
 

@@ -1,6 +1,6 @@
 """GLM-4.5V and 4.6V: GLM-4.5 without MTP layers, and a tower that is kept whole."""
 
-from reshard.families import engine_keys, fields, names, towers
+from reshard.families import engine_keys, fields, hard_coded, names, towers
 from reshard.families.deepseek_v2 import ROUTED_EXPERTS, SHARED_NAMES
 from reshard.families.deepseek_v3 import SIGMOID_NAMES
 from reshard.families.family import Config, Family, Field, Prefixes
@@ -8,6 +8,8 @@ from reshard.families.multimodal import Multimodal
 from reshard.families.qwen2_5_vl import TIED_BY_EITHER, mrope, patch_shape, tower_settings
 from reshard.loaders import BRIDGE, CORE, SWIFT, Build
 from reshard.vision import Shapes
+
+_SECTIONS = [8, 12, 12]  # the published model's
 
 
 def _tower(config: Config, vision: Config, width: int) -> Shapes:
@@ -53,7 +55,7 @@ _TEXT = Family(
         *fields.sizes(max_positions=65536, norm_eps=1e-5),
         fields.heads(kv_heads=8),
         fields.rope(fraction=0.5),
-        mrope([8, 12, 12]),
+        mrope(_SECTIONS),
         Field(_sections_fit, lambda arch: {}),
         fields.key("qkv_bias", "attention_bias", default=True),
         fields.only("use_qk_norm", False),  # transformers has no such norms here, and the other tools would add them
@@ -71,6 +73,16 @@ _TEXT = Family(
     ),
     names={**SHARED_NAMES, "router.score_bias": SIGMOID_NAMES["router.score_bias"]},
     other_names=(names.IN_MEMORY,),
+    hard_coded={
+        BRIDGE: (
+            hard_coded.mrope_section(_SECTIONS),
+            hard_coded.UNSCALED_ROPE,
+            hard_coded.NO_GROUPS,
+            hard_coded.ONE_SHARED_EXPERT,
+            hard_coded.SILU,
+            hard_coded.UNTIED,
+        )
+    },
     readings=engine_keys.needed(use_qk_norm=False),
 )
 

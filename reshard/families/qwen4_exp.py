@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from reshard.families import engine_keys, fields
+from reshard.families import engine_keys, fields, hard_coded
 from reshard.families.family import Config, Field, InMemory, Names, Parts
 from reshard.families.qwen2_5_vl import mrope
 from reshard.families.qwen3_5 import EXPERTS, QWEN3_5, QWEN3_5_MOE_TEXT
@@ -109,6 +109,7 @@ _TEXT = dataclasses.replace(
     mtp_names={},  # its experts are fused, as the decoder's are
     other_names=(*QWEN3_5_MOE_TEXT.other_names, _WHOLE_TABLE),
     in_memory=InMemory(names=_WHOLE_TABLE),
+    hard_coded={BRIDGE: (hard_coded.UNSCALED_ROPE, hard_coded.NORMALISED_ROUTING)},
     # Here SGLang goes by layer_types too, so layers that no interval describes do no harm.
     readings=(FULL_INTERVAL._replace(engines=()), engine_keys.usual(mamba_ssm_dtype="float32"), INTERLEAVED_MROPE),
 )

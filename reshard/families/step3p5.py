@@ -5,9 +5,10 @@ The release gives most settings as lists, which go on through the MTP layers. tr
 
 from typing import Any
 
+from reshard import gap_names
 from reshard.engines import SGLANG, TRANSFORMERS
 from reshard.families import engine_keys, fields, names
-from reshard.families.family import Config, Family, Field, Fused, NoFamilyError, Reading
+from reshard.families.family import Config, Family, Field, Fused, HardCoded, NoFamilyError, Reading
 from reshard.loaders import BRIDGE, Build
 from reshard.model import Arch
 
@@ -142,6 +143,16 @@ _ALWAYS = {
     **dict.fromkeys(("use_head_wise_attn_gate", "use_moe_router_bias", "norm_expert_weight", "use_qk_norm"), True),
     "moe_router_activation": "sigmoid",
 }
+# Megatron Bridge has a config class of its own. It reads none of the keys that transformers saves in place of these.
+_READ_BY_BRIDGE = (
+    *("rope_theta", "partial_rotary_factors", "moe_layers_enum", "attention_other_setting"),
+    *("use_qk_norm", "use_moe_router_bias", "moe_router_activation"),
+)
+_KEYS_FOR_BRIDGE = HardCoded(
+    gap_names.CONFIG_KEYS,
+    lambda config, _: all(key in config for key in _READ_BY_BRIDGE),
+    f"a default for any of these keys that is absent: {', '.join(_READ_BY_BRIDGE)}",
+)
 _EXPERTS = {f"experts.{part}": Fused(f"moe.{part}_proj.weight", (part,)) for part in ("gate", "up", "down")}
 
 STEP3P5 = Family(
@@ -183,6 +194,7 @@ STEP3P5 = Family(
     },
     other_names=(names.IN_MEMORY, names.mlp("experts", "moe.experts.{}")),
     builds=(Build(BRIDGE, saved_as="build_step35_layer_spec", own_settings="transformer_layer_spec"),),
+    hard_coded={BRIDGE: (_KEYS_FOR_BRIDGE,)},
     readings=(
         engine_keys.exactly(_release_keys)._replace(engines=[SGLANG]),
         Reading([TRANSFORMERS], _has_padding_id, lambda config, arch: {"pad_token_id": 1}, silent=False),

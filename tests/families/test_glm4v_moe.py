@@ -41,6 +41,6 @@ def test_an_mtp_layer_is_refused_unless_it_is_dropped(twin, tmp_path):
     weights.edit(with_text(twin, num_nextn_predict_layers=1), add)
     with pytest.raises(reshard.InputError, match="--mtp drop"):
         reshard.plan(twin, to="megatron")
-    reshard.convert(twin, tmp_path / "saved", "megatron", mtp="drop")
+    reshard.convert(twin, tmp_path / "saved", "megatron", mtp="drop", loader="swift")
     reshard.convert(tmp_path / "saved", tmp_path / "out", "hf")
     peers.assert_same_values(tmp_path / "out", before)

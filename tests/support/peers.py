@@ -19,6 +19,7 @@ WITH_MTP = ["mtp/bridge_exaone_moe", "mtp/bridge_mimo_v2_flash", "mtp/swift_qwen
 _AROUND_MTP = ("enorm", "hnorm", "final_layernorm")
 # The differences that a conversion must accept: from a twin to Megatron, and from a peer's save to Hugging Face.
 TO_MEGATRON = {
+    "bridge_glm4v_moe": ["mrope_section"],
     "bridge_glm5_next": ["untrained_tensors"],
     "bridge_mimo_v2_flash": ["window"],
     "bridge_minimax_m3_vl": ["lightning"],

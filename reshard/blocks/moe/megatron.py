@@ -24,6 +24,7 @@ _NAMES = {
 }
 _ORDER = "router. fc1_latent fc2_latent experts. shared_experts.gate_ shared_experts.linear_ routed_expert_norm."
 _NORMALISED = ("sigmoid", "sqrtsoftplus")  # Megatron divides these scores by their sum, if there are several
+_OWN_ROUTERS = ("beam", "muse")  # the values of Build.style under which the loader routes by its own code
 
 
 class MegatronMoe(MegatronBlock[Moe]):
@@ -88,10 +89,11 @@ class MegatronMoe(MegatronBlock[Moe]):
 
     def gaps(self, run: SavedArgs) -> Iterator[BlockGap]:
         arch = self.arch
+        of_the_router = When.ALWAYS if self.build.style in _OWN_ROUTERS else When.EVERY_FAMILY
         if arch.scoring in _NORMALISED and arch.normalise_top_k != (arch.top_k > 1):
             yield BlockGap(
                 gap_names.NORM_TOPK_PROB,
-                When.ALWAYS,
+                of_the_router,
                 f"norm_topk_prob is {str(arch.normalise_top_k).lower()}, but Megatron normalises {arch.scoring} scores "
                 "exactly when a token has more than one expert.",
             )
@@ -112,7 +114,7 @@ class MegatronMoe(MegatronBlock[Moe]):
         if arch.top_groups < arch.groups and ranked_by != megatron_ranks_by:
             yield BlockGap(
                 gap_names.TOPK_GROUP,
-                When.ALWAYS,
+                of_the_router,
                 f"The model ranks a group of experts by its best {ranked_by}, but Megatron by its best "
                 f"{megatron_ranks_by} (num_experts_per_tok // topk_group), so some tokens go to other experts.",
             )

@@ -7,6 +7,7 @@ from reshard import gap_names
 from reshard.blocks.megatron import When, block_gaps, megatron_blocks
 from reshard.checkpoint.checkpoint import Description, Factors
 from reshard.checkpoint.gaps import lost_keys, lost_settings
+from reshard.config import ModelConfig
 from reshard.formats.megatron.args import mup, table
 from reshard.formats.megatron.args.trunk import ACTIVATIONS
 from reshard.formats.megatron.padding import TOKEN_FLAGS
@@ -28,6 +29,7 @@ def of_target(model: Description, build: Build, args: Mapping[str, Any], same_jo
     of_loader = list(_of_loader(model, build))
     if not same_job:
         of_loader += _of_modules(model, build)
+        of_loader += _hard_coded(model, build.loader)
     of_the_run = {gap.name for gap in origin.gaps}
     unchanged: set[str] = {gap.name for gap in of_loader if gap.name in of_the_run}
     unchanged.update(name for name in table.kept_arguments(megatron_blocks(model.arch)) if name in args)
@@ -73,6 +75,19 @@ def _of_loader(model: Description, build: Build) -> Iterator[Gap]:
         yield from computed_differently(arch, build)
         if build.loader != SWIFT:  # it has transformers compute the positions
             yield from rope_gaps(arch)
+    else:
+        yield from in_every_family(arch, build)
+
+
+def _hard_coded(model: Description, loader: str) -> Iterator[Gap]:
+    """The settings that the loader does not take from the config, where this model has other values."""
+    if not model.arch.layers:
+        return
+    config = ModelConfig(model.config).language
+    for setting in model.family.hard_coded.get(loader, ()):
+        if not setting.holds(config, model.arch):
+            built = f"{LOADERS[loader].title} builds every {model.family.model_type} with {setting.built_with}"
+            yield Gap(setting.name, f"{built}. This model's config does not fit that.")
 
 
 def _of_modules(model: Description, build: Build) -> Iterator[Gap]:
@@ -101,14 +116,20 @@ def rope_gaps(arch: Arch) -> list[Gap]:
     return block_gaps(arch, When.MEGATRON_ROPE)
 
 
-def computed_differently(arch: Arch, build: Build) -> Iterator[Gap]:
-    """What no Megatron job computes as the config says, RoPE aside."""
-    yield from mup.gaps(arch)
+def in_every_family(arch: Arch, build: Build) -> Iterator[Gap]:
+    """What a loader computes otherwise than the config says, even where it has a model of its own for the family."""
     if not arch.causal:
         yield Gap(
             gap_names.IS_CAUSAL,
             "is_causal is off, so each token sees the later ones, but Megatron's GPT model always hides them.",
         )
+    yield from block_gaps(arch, When.EVERY_FAMILY, build)
+
+
+def computed_differently(arch: Arch, build: Build) -> Iterator[Gap]:
+    """What no Megatron job computes as the config says, RoPE aside."""
+    yield from mup.gaps(arch)
+    yield from in_every_family(arch, build)
     if arch.activation not in ("silu", "swish", *ACTIVATIONS):
         yield Gap(
             gap_names.HIDDEN_ACT,

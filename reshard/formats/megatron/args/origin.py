@@ -62,6 +62,8 @@ def _differences(model: Description, build: Build, run: SavedRun) -> Iterator[tu
     yield from dict.fromkeys(block_gaps(arch, When.SAVED_RUN, run=SavedArgs(args)))
     if model.family.in_core:
         yield from gaps.computed_differently(arch, build)
+    else:
+        yield from gaps.in_every_family(arch, build)
     if model.family.in_core and run.has_architecture:  # ms-swift 4 saves none, and builds the model from its config
         yield from mup.unapplied(arch, SavedArgs({**run_config, **args}))
         for gap in block_gaps(arch, When.COMMAND_LINE):
