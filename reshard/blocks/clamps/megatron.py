@@ -35,10 +35,13 @@ class MegatronClamps(MegatronBlock[LayerClamps]):
 
     @classmethod
     def computed_fields(cls, saved: SavedArgs) -> Fields:
+        # Bridge saves the first list for EXAONE too, which has no such block while no layer has a limit.
+        has_clamps = _SHARED in saved or any(saved.numbers(_ROUTED))
+        if not (has_clamps and saved.layers):
+            return
         for setting in cls.SETTINGS:
-            if setting.argument in saved and saved.layers:
-                limits = saved.numbers(setting.argument) + [0.0] * saved.layers  # a layer past the list's end has none
-                yield setting.field, tuple(limits[: saved.layers])
+            limits = saved.numbers(setting.argument) + [0.0] * saved.layers  # a layer past the list's end has none
+            yield setting.field, tuple(limits[: saved.layers])
 
 
 MEGATRON = MegatronClamps
