@@ -39,6 +39,7 @@ class Build(NamedTuple):
     # The rest are words, each a name or `name=value`, about Megatron Bridge's run_config.yaml.
     saved_as: str = ""  # the classes, layer specs and settings that together tell the family
     own_settings: str = ""  # settings that every model of the family has, whatever Megatron would make of them
+    lists_layers: bool = False  # as a Loader's, for this family alone
     of_source: bool = False  # the Megatron checkpoint that was opened is held so
     mtp: bool = True  # it builds the MTP layers that the family has
     moved: tuple[tuple[str, str], ...] = ()  # modules of a whole tower, each with the loader's other name for it

@@ -77,7 +77,7 @@ def test_ling_1_is_held_as_ms_swift_holds_it(tmp_path):
     result = reshard.convert(folder / "torch_dist", tmp_path / "hf", "hf", like=folder / "hf")
     weights.assert_same(tmp_path / "hf", folder / "hf")
     assert result.warnings == []
-    options = {"key_scheme": "per-layer", "vocab_multiple": 1, **peers.layout(folder)}
+    options = {"loader": "swift", "vocab_multiple": 1, **peers.layout(folder)}
     reshard.convert(folder / "hf", tmp_path / "run", "megatron", **options)
     ours, theirs = peers.tensors(tmp_path / "run"), peers.tensors(folder / "torch_dist")
     peers.assert_same_values({key: ours[key] for key in theirs}, theirs)
@@ -158,3 +158,10 @@ def test_an_adapter_on_the_releases_own_modules_is_merged(kind, tmp_path):
     reshard.convert(source, tmp_path / "run", "megatron", adapter=adapter, dtype="fp32", tp=2)
     reshard.convert(tmp_path / "run", tmp_path / "out", "hf")
     torch.testing.assert_close(weights.load(tmp_path / "out"), wanted)
+
+
+def test_a_width_that_ms_swift_takes_for_all_of_ling_1s_shared_experts_is_a_difference(tmp_path):
+    source = golden.unpack("generations/swift_ling1", tmp_path) / "hf"
+    weights.edit_config(source, moe_shared_expert_intermediate_size=12)
+    differences = reshard.plan(source, to="megatron", loader="swift").differences
+    assert [row["name"] for row in differences] == ["n_shared_experts"]

@@ -179,7 +179,7 @@ class Params:
         for number, layer in enumerate(arch.stack[arch.layers :], arch.layers):
             parts = [self._layer(layer[:1]), *layers(layer[1:], build.hybrid)]
             self.mtp.append([Site(number, part) for part in parts])
-        self.listed = LOADERS[build.loader].lists_layers and bool(arch.moe_layers)
+        self.listed = (build.lists_layers or LOADERS[build.loader].lists_layers) and bool(arch.moe_layers)
         self.stackable = self._is_stackable()
         self.needs_te = self._what_needs_te()
 
