@@ -150,6 +150,7 @@ NEW_SPECIAL_TOKENS = _add("new_special_tokens", *_TOKENS)
 _SAME_LAYOUT = "Keep the trainer and the layout"
 DATA_LOADER = _add("data_loader", Effect.RESUMING, "The data loader loses its place", _SAME_LAYOUT)
 RUN_FILES = _add("run_files", Effect.RESUMING, "Other files of the step stay behind", _SAME_LAYOUT)
+FP8_HISTORY = _add("fp8_history", Effect.RESUMING, "FP8's delayed scales start afresh", "Use another `--fp8-recipe`")
 RERUN_STATE = _add("rerun_state", Effect.RESUMING, "A suspect step is not run again", "Convert a later save")
 
 # Effect.YOUR_STEP

@@ -11,6 +11,7 @@ from reshard.checkpoint.checkpoint import Checkpoint
 from reshard.checkpoint.inventory import STATE_DROPPED, CoverError, Inventory
 from reshard.checkpoint.padding_rows import with_padding
 from reshard.checkpoint.run_state import PADDING_ROWS, Rng, RunState
+from reshard.checkpoint.saved_run import SavedRun
 from reshard.checkpoint.target import WriteOptions
 from reshard.checkpoint.tensors import LogicalTensor
 from reshard.containers import unpickle
@@ -66,13 +67,22 @@ def _pending_rerun(common: Mapping[str, Any]) -> tuple[Gap, ...]:
 
 def keep_run(source: Checkpoint, writing: WriteOptions) -> Checkpoint:
     """The source, with what this target can keep of its run, and a warning for what it cannot."""
-    source = dataclasses.replace(source, gaps=[*source.gaps, *source.run_state.gaps])
+    gaps = [*source.gaps, *source.run_state.gaps, *_fp8_history(source.saved_run)]
+    source = dataclasses.replace(source, gaps=gaps)
     source = _with_rng(source, writing.layout)
-    source = _with_padding_rows(source, writing)
-    args = source.saved_run.args
-    if args.get("fp8") and args.get("fp8_recipe", "delayed") == "delayed":
-        return _warned(source, "FP8's history of scales starts afresh, so the first losses can differ a little.")
-    return source
+    return _with_padding_rows(source, writing)
+
+
+def _fp8_history(run: SavedRun) -> list[Gap]:
+    """Only delayed scaling has a state. The other recipes take their scales from each step's own values."""
+    args = {**run.args, **run.run_config_args}
+    if not args.get("fp8") or args.get("fp8_recipe", "delayed") != "delayed":
+        return []
+    sentence = (
+        "The run scales FP8 by a history of its values, which the target does not keep. The first step after resuming "
+        "is then taken with no scaling, unless the job has another --fp8-recipe."
+    )
+    return [Gap(gap_names.FP8_HISTORY, sentence)]
 
 
 def _warned(source: Checkpoint, warning: str) -> Checkpoint:

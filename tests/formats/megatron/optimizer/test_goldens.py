@@ -197,6 +197,17 @@ def test_master_weights_of_zero_are_not_taken_for_remainders(named, tmp_path):
     saved.assert_same_state(tmp_path / "out", named)
 
 
+def test_the_loss_of_fp8s_history_must_be_accepted(named, tmp_path):
+    config = saved.folder(named) / "run_config.yaml"
+    config.write_text(config.read_text().replace(" fp8: null", " fp8: hybrid"))
+    with pytest.raises(reshard.InputError, match="--accept fp8_history"):
+        saved.convert(named, tmp_path / "out")
+    assert saved.convert(named, tmp_path / "out", accept="fp8_history").accepted == ["fp8_history"]
+    assert not saved.convert(named, tmp_path / "weights", optimizer="drop").differences
+    config.write_text(config.read_text().replace("fp8_recipe: delayed", "fp8_recipe: blockwise"))
+    assert not saved.convert(named, tmp_path / "blockwise").differences
+
+
 def test_keep_is_refused_where_it_cannot_be_honoured(flat, tmp_path):
     refused(flat, tmp_path, "Rank files", "megatron-legacy")
     refused(flat, tmp_path, "Only .*--to megatron", "hf", optimizer="keep")
