@@ -7,7 +7,7 @@ from reshard_actors.verifiers import ray_group
 
 from benchmarks import synthetic
 from benchmarks.harness import Bench, convert, timed
-from reshard.api._forward import side_of
+from reshard.api._sides import side_of
 from reshard.api.options import parse
 from reshard.api.plan import forward_costs
 from reshard.forward.driver.check import check

@@ -3,7 +3,8 @@
 import os
 from typing import Unpack
 
-from reshard.api._forward import open_group, require_forward, side_of
+from reshard.api._forward import open_group, require_forward
+from reshard.api._sides import side_of
 from reshard.api.options import parse
 from reshard.checkpoint.checkpoint import SOURCE
 from reshard.errors import InputError

@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import reshard
-from reshard.api._forward import side_of
+from reshard.api._sides import side_of
 from reshard.api.options import parse
 from tests.support import tiny
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from reshard.api._forward import side_of
+from reshard.api._sides import side_of
 from reshard.api.options import parse
 from reshard.errors import InputError
 from tests.edits.helpers import trained

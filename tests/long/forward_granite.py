@@ -17,7 +17,7 @@ from huggingface_hub import snapshot_download
 import reshard
 from benchmarks.forward_measure import forward_check, show, watched
 from benchmarks.harness import NEWEST_MEGATRON
-from reshard.api._forward import side_of
+from reshard.api._sides import side_of
 from reshard.forward.rank.prompts import make_prompt
 from reshard.sources.open import SourceSpec
 

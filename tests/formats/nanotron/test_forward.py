@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from reshard.api._forward import side_of
+from reshard.api._sides import side_of
 from reshard.errors import InputError
 from reshard.forward.driver.check import check
 from reshard.forward.driver.data import parse
