@@ -134,6 +134,7 @@ class Replica(NamedTuple):
     key: str
     first_key: str
     component: int = 0  # of the logical tensor
+    overlay: str = ""  # of padding, which has no tensor to say that another store holds it
 
     @property
     def tied(self) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from reshard import gap_names
 from reshard.checkpoint.checkpoint import Checkpoint, Overlay
 from reshard.checkpoint.gaps import heeded_keys, setting_names
-from reshard.checkpoint.tensors import LogicalTensor, Operand
+from reshard.checkpoint.tensors import LogicalTensor, Operand, Replica
 from reshard.checkpoint.tokenizer import Tokenizer
 from reshard.config import flattened
 from reshard.containers.elements import read_elements
@@ -38,6 +38,9 @@ class _LaterSource:
 
     def operand(self, name: str) -> Operand:
         return Operand(f"#{self.number}", self.checkpoint.tensors[name].in_overlays(self.store_names))
+
+    def padding(self) -> list[Replica]:
+        return [zeros._replace(overlay=self.store_names[zeros.overlay]) for zeros in self.checkpoint.padding]
 
 
 def averaged(sources: Sequence[Checkpoint], shares: Sequence[float]) -> Checkpoint:
@@ -101,6 +104,7 @@ def _joined(mean: Checkpoint, first: Checkpoint, source: _LaterSource) -> Checkp
     return dataclasses.replace(
         mean,
         overlays=mean.overlays | {source.store_names[name]: overlay for name, overlay in overlays.items()},
+        padding=[*mean.padding, *source.padding()],
         optimizer=mean.optimizer or other.optimizer,
         filled=list(dict.fromkeys([*mean.filled, *other.filled])),
         dropped=other.dropped | mean.dropped,

@@ -5,6 +5,7 @@ import dataclasses
 from reshard import gap_names
 from reshard.checkpoint.checkpoint import Checkpoint, Description, Overlay
 from reshard.checkpoint.describe import mtp_fields, with_fields, with_mtp
+from reshard.checkpoint.inventory import DUMMY_HEADS_DROPPED
 from reshard.checkpoint.side_files import CONFIG
 from reshard.checkpoint.tensors import TOWER
 from reshard.checkpoint.tokenizer.choice import choose_tokenizer
@@ -36,8 +37,14 @@ def filled(source: Checkpoint, base: Checkpoint) -> Checkpoint:
     if base.model.origin.factors != source.model.origin.factors:
         sentence = "The parts from --fill-from were made with other muP factors than the source."
         gaps.append(Gap(gap_names.USE_MUP, sentence))
+    padding = [zeros._replace(overlay=FILL_FROM) for zeros in base.padding]
+    dropped = dict(grown.dropped)
+    if unchecked := base.dropped.get(DUMMY_HEADS_DROPPED):
+        dropped[DUMMY_HEADS_DROPPED] = list(dict.fromkeys([*dropped.get(DUMMY_HEADS_DROPPED, ()), *unchecked]))
     return dataclasses.replace(
         grown,
+        padding=[*source.padding, *padding],
+        dropped=dropped,
         tensors={**source.tensors, **taken},
         overlays=source.overlays | {FILL_FROM: Overlay(base.store, base.files, base.model.config)},
         filled=list(dict.fromkeys(_part(name, model) for name in missing)),

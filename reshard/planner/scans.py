@@ -96,8 +96,13 @@ def parts(source: Checkpoint, names: Iterable[str], replicas: list[Replica], bud
     wants = (reads.Want(source.copy(key.tensor), key.box, key) for key in sorted(repeated))
     moves += reads.moves(wants, source.sources(), limit)
     for number, replica in enumerate(replicas):
-        moves += part(source.ref(replica.part.piece.tensor).source, replica.part, number, limit)
+        moves += part(store_of(replica, source), replica.part, number, limit)
     return list(reads.batched(moves, limit))
+
+
+def store_of(replica: Replica, source: Checkpoint) -> str:
+    """The name of the store that holds a replica."""
+    return replica.overlay or source.ref(replica.part.piece.tensor).source
 
 
 def part(source: str, stored_part: Part, replica: int | None, limit: int) -> list[reads.Move]:

@@ -143,8 +143,9 @@ class SourceSpec:
     def _open_fill_base(self, opener: Opener) -> Checkpoint | None:
         if self.fill_from is None:
             return None
-        reading = ReadOptions(keep_mtp=self.reading.keep_mtp, refresh_mtp=True)
-        return SourceSpec(self.fill_from, self.options_for(self.fill_from), reading=reading).open(opener)
+        asked = self.reading
+        reading = ReadOptions(keep_mtp=asked.keep_mtp, refresh_mtp=True, drop_dummy_heads=asked.drop_dummy_heads)
+        return SourceSpec(self.fill_from, self.options_for(self.fill_from), reading=reading).edited(opener=opener)
 
     def _naming_what_stays(self, checkpoint: Checkpoint) -> Checkpoint:
         """List the files that are not carried under their rules, and add a gap for each that may be the one meant."""

@@ -157,7 +157,7 @@ def digest_of(want: Want, box: Box, fetch: Fetch) -> int:
 def describe_replica(replica: Replica, checkpoint: Checkpoint) -> str:
     name = replica.part.piece.tensor
     box = replica.part.piece.box
-    store = checkpoint.stores()[checkpoint.ref(name).source]
+    store = checkpoint.stores()[scans.store_of(replica, checkpoint)]
     if not replica.first_key:
         return f"The dummy heads in {replica.key!r} of {store.name(replica.part.blob.path)} are not zero"
     first = next(part for part in checkpoint.stored[name].parts if part.piece.box == box)
