@@ -36,8 +36,11 @@ class _Torch(TensorLibrary):
         self._torch = torch
 
     def tensor(self, bits: Values, dtype: str) -> Any:
+        torch_dtype = getattr(self._torch, DTYPES[dtype].torch)
+        if not bits.size:  # numpy gives it strides of zero, with which torch refuses to view it as another type
+            return self._torch.empty(bits.shape, dtype=torch_dtype, device="cpu")
         signed = bits.view(f"<i{bits.itemsize}")  # older releases of torch have no wide unsigned types
-        return self._torch.from_numpy(signed).view(getattr(self._torch, DTYPES[dtype].torch))
+        return self._torch.from_numpy(signed).view(torch_dtype)
 
     def selected(self, tensor: Any, index: tuple[Any, ...]) -> Any:
         return tensor[index].contiguous()

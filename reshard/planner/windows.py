@@ -118,7 +118,7 @@ def _clipped(piece: Piece, width: int, lines: range, within: range) -> Piece | N
     top, bottom, left, right = piece.box
     along = range(top, bottom)
     across = range(left, right)
-    line_step = piece.row_step // width
+    line_step = max(piece.row_step // width, 1)  # a lone row may state any step
     step = piece.column_step
     if _is_by_columns(piece):
         along, across = across, along

@@ -71,6 +71,16 @@ def test_a_model_with_no_family(tmp_path):
     assert_as_converted(tmp_path / "model", tmp_path, dtype="fp16")
 
 
+def test_arrays_of_any_shape_and_type(tmp_path):
+    any_type.save(tmp_path / "model", "mamba")
+    further = {}
+    for number, shape in enumerate([(), (0,), (3, 0), (1, 5), (5, 1), (2, 1, 4), (4, 3, 1, 1), (2, 2, 3, 2, 3)]):
+        for name in ("bfloat16", "float64", "int64", "bool"):
+            further[f"buffer{number}.{name}"] = (1 + 50 * torch.rand(shape)).to(getattr(torch, name))
+    weights.edit(tmp_path / "model", lambda tensors: tensors.update(further))
+    assert_as_converted(tmp_path / "model", tmp_path, slices=4)
+
+
 @pytest.mark.parametrize("how", ["keep", "bf16", "like"])
 @pytest.mark.parametrize("name", [name for name in archives("quantised") if name.startswith("quant_")])
 @pytest.mark.sample("quant_mxfp4_gpt_oss-keep", "quant_ct_int4-bf16", "quant_modelopt_nvfp4-like")
