@@ -130,7 +130,9 @@ class LocalExecutor(Executor):
                 future = self._threads.submit(self._run, series, number)
                 running[future] = series, number
             # Without a timeout, Python can miss a Ctrl-C that lands just before the wait.
-            for future in wait(running, timeout=0.5, return_when=FIRST_COMPLETED).done:
+            wait(running, timeout=0.5, return_when=FIRST_COMPLETED)
+            finished = [future for future in running if future.done()]  # `wait` leaves out those that `close` cancels
+            for future in finished:
                 series, number = running.pop(future)
                 yield series, [number], series.total({number: future.result()})
 

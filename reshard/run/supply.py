@@ -5,7 +5,7 @@ import math
 import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import CancelledError, Future, wait
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from reshard.planner.plan import Plan
 from reshard.planner.windows import KeyedArray, Window, cut_out, shape_of
 from reshard.progress import Progress
 from reshard.run.checks.on_demand import Vetting
-from reshard.run.checks.readback import unequal_copy
+from reshard.run.checks.replicas import unequal_copy
 from reshard.run.checks.scan import Scanner, ScanTask, digest_of, surveyed
 from reshard.run.executor import LocalExecutor
 from reshard.run.identity import weight_files
@@ -36,17 +36,17 @@ _Pending = Future[tuple[dict[Any, Any], Traffic]]
 
 
 class Cutout(NamedTuple):
-    """What is asked for."""
+    """A window of an array that a caller asks for."""
 
     array: KeyedArray
     window: Window
 
 
 class _Cutting(NamedTuple):
-    """A cut, and how it is made."""
+    """A cutout, and the pieces that it is made from."""
 
     cut: Cutout
-    window: Window  # which holds the cut's
+    window: Window  # what is made, which may be wider than what is asked for
     pieces: list[Piece]  # of tensors
     padding: list[Piece]
 
@@ -54,7 +54,8 @@ class _Cutting(NamedTuple):
     def of(cls, cut: Cutout) -> "_Cutting":
         window, pieces = cut_out(cut.array, cut.window)
         of_tensors = [piece for piece in pieces if piece.tensor != PADDING]
-        return cls(cut, window, of_tensors, [piece for piece in pieces if piece.tensor == PADDING])
+        padding = [piece for piece in pieces if piece.tensor == PADDING]
+        return cls(cut, window, of_tensors, padding)
 
     @property
     def size(self) -> int:
@@ -64,12 +65,14 @@ class _Cutting(NamedTuple):
         made = flat.reshape(shape_of(self.window))
         if self.window == self.cut.window:
             return made
-        axes = zip(self.cut.window, self.window, strict=True)
-        return made[tuple(slice(inner.start - outer.start, inner.stop - outer.start) for inner, outer in axes)].copy()
+        index = []
+        for inner, outer in zip(self.cut.window, self.window, strict=True):
+            index.append(slice(inner.start - outer.start, inner.stop - outer.start))
+        return made[tuple(index)].copy()
 
 
 class _Destination(NamedTuple):
-    """The purpose of a want."""
+    """Where a piece goes in its output, and how its values spell zero and NaN."""
 
     flat: Values
     piece: Piece
@@ -154,6 +157,9 @@ class Supplier:
                 lots.append(self._started(cuttings))
             while lots:
                 yield from self._collected(lots.popleft())
+        except (CancelledError, RuntimeError):  # as an executor answers once another thread has closed it
+            self._require_open()
+            raise
         finally:
             for lot in lots:
                 for future in (*lot.fills, *lot.comparisons):

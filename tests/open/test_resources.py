@@ -14,6 +14,8 @@ import pytest
 import safetensors
 
 import reshard
+from reshard.planner import measures
+from reshard.run.supply import LANES
 from tests.support import plain_model, weights
 from tests.support.hub import mock_hub
 from tests.support.offline import ROOT
@@ -150,6 +152,35 @@ def test_a_model_on_the_hub(model, monkeypatch):
         with reshard.open("hf://org/model") as opened:
             weights.assert_same(opened.get_tensors(), model)
         assert [connections_to(urlsplit(url).port) for url in (hub.endpoint, hub.cdn)] == [[], []]
+
+
+def test_closing_stops_another_thread_that_is_measuring(tmp_path, monkeypatch):
+    """Its running tasks have read already, so only those that are cancelled can tell it."""
+    plain_model.save(tmp_path, layers=1, ffn=16384)
+    share = measures.share
+    are_held = threading.Semaphore(0)
+    released = threading.Event()
+    shutdown = ThreadPoolExecutor.shutdown
+
+    def held(*arguments):
+        are_held.release()
+        released.wait(30)
+        return share(*arguments)
+
+    def cancel_and_release(threads, **options):
+        shutdown(threads, wait=False, **options)
+        released.set()
+        shutdown(threads)
+
+    monkeypatch.setattr(measures, "share", held)
+    monkeypatch.setattr(ThreadPoolExecutor, "shutdown", cancel_and_release)
+    reading = ThreadPoolExecutor(1)
+    with reshard.open(tmp_path, dtype="nvfp4", loader="vllm", memory_per_worker="24MiB") as opened:
+        waiting = reading.submit(opened.get_tensor, "model.layers.0.mlp.up_proj.weight")
+        assert all(are_held.acquire(timeout=30) for _ in range(LANES.tasks))
+    with pytest.raises(reshard.InputError, match="is closed"):
+        waiting.result(30)
+    reading.shutdown()
 
 
 def test_many_threads_read_at_once(model):

@@ -16,8 +16,7 @@ from reshard.planner import scans
 from reshard.planner.plan import Plan
 from reshard.planner.reads import Want
 from reshard.run.checks import damage, inputs
-from reshard.run.checks.masters import check_masters
-from reshard.run.checks.readback import unequal_copy
+from reshard.run.checks.replicas import check_replicas
 from reshard.run.checks.scan import Scanner
 
 
@@ -29,22 +28,23 @@ class Vetting:
         self._plan = plan
         self._written = written
         self._patterns = sound.patterns(written)
-        self._padding: list[Replica] = []
-        self._replicas = defaultdict[str, list[Replica]](list)
-        for replica in plan.replicas(thorough):
-            if replica.first_key:
-                self._replicas[replica.part.piece.tensor].append(replica)
+        self._replicas = defaultdict[str, list[Replica]](list)  # by the tensor whose reads compare them
+        self._out_of_reach: list[Replica] = []  # padding, and the copies of weights whose masters are read instead
+        replicas = plan.replicas(thorough)
+        read = _tensors_read(plan) if replicas else set()
+        for replica in replicas:
+            tensor = replica.part.piece.tensor
+            if tensor in read:
+                self._replicas[tensor].append(replica)
             else:
-                self._padding.append(replica)
+                self._out_of_reach.append(replica)
 
     def check_source(self, scanner: Scanner) -> None:
         """Make the checks that no read of a tensor would."""
-        source = self._plan.source
-        unequal = scanner.survey(source, (), self._padding, "Comparing copies").unequal
-        if unequal:
-            raise unequal_copy(unequal[0], source)
-        check_masters(source, scanner)
-        gaps.require_accepted(inputs.damage_gaps(self._plan, self._written, {}, scanner), self._plan.request.accept)
+        plan = self._plan
+        check_replicas(plan.source, self._out_of_reach, scanner)
+        hidden_damage = inputs.damage_gaps(plan, self._written, {}, scanner)
+        gaps.require_accepted(hidden_damage, plan.request.accept)
 
     def replicas_of(self, wants: Iterable[Want]) -> dict[Replica, Replica]:
         """The copies of just what these are made from, each with the replica that it is a part of."""
@@ -80,6 +80,11 @@ class Vetting:
         patterns = {name: self.pattern(name, recipe.op) for name, recipe in recipes.items()}
         batches = scans.whole(recipes, scanner.budget, source)
         return scanner.scan(functools.partial(_tally_of, patterns), batches, "Tracing damage")
+
+
+def _tensors_read(plan: Plan) -> set[str]:
+    """The stored tensors that any of the target's is made from."""
+    return {tensor for name in plan.recipes for _, tensor in plan.recipes.inputs(name)}
 
 
 def _tally_of(patterns: Mapping[str, Pattern], want: Want, box: Box, fetch: Fetch) -> Tally:

@@ -1,4 +1,4 @@
-"""The checks on either side of the move: the source's replicas before, and the written bytes after."""
+"""The reads on either side of the move: the measures of whole tensors before, and the written bytes after."""
 
 import dataclasses
 import functools
@@ -7,8 +7,7 @@ from typing import Any
 
 from reshard import digest, gaps
 from reshard.checkpoint import padding_rows
-from reshard.checkpoint.checkpoint import ADAPTER, Checkpoint, ReadOptions
-from reshard.checkpoint.tensors import Replica
+from reshard.checkpoint.checkpoint import Checkpoint, ReadOptions
 from reshard.edits import optimizer
 from reshard.errors import InputError, MismatchError
 from reshard.gc import gc_paused
@@ -17,38 +16,10 @@ from reshard.run import small_files
 from reshard.run.checks.by_file import WRITTEN, Scans
 from reshard.run.checks.following import Follower
 from reshard.run.checks.inputs import damage_gaps
-from reshard.run.checks.masters import check_masters
 from reshard.run.checks.scan import Scanner, Survey, describe_replica
 from reshard.run.mover.stream import Traffic
 from reshard.sources.detect import open_checkpoint
 from reshard.storage import Reader
-
-
-def check_replicas(plan: Plan, scanner: Scanner, thorough: bool) -> Traffic:
-    """Refuse a source whose copies of one tensor differ: whichever we kept, the other would be lost."""
-    scanner = scanner.fresh()
-    survey = scanner.survey(plan.source, (), plan.replicas(thorough), "Comparing copies")
-    if survey.unequal:
-        raise unequal_copy(survey.unequal[0], plan.source)
-    check_masters(plan.source, scanner)  # in a flat buffer, a master weight is a copy too
-    return scanner.traffic
-
-
-def unequal_copy(replica: Replica, source: Checkpoint) -> InputError:
-    return InputError(f"{describe_replica(replica, source)}. {_remedy(replica, source)}")
-
-
-def _remedy(replica: Replica, source: Checkpoint) -> str:
-    if not replica.first_key:
-        return "The model may have learnt to use them. To lose them all the same, give --drop-dummy-heads."
-    if replica.tied and source.ref(replica.part.piece.tensor).source == ADAPTER:
-        return "Remove the copy that was not trained from the adapter."
-    if replica.tied:
-        return (
-            "If the model is not tied, give a config with tie_word_embeddings false; if the copy is an MTP layer's, "
-            "use --mtp refresh to take the main one for both, or --mtp drop."
-        )
-    return "The ranks disagree, so use another save."
 
 
 def measure(plan: Plan, scanner: Scanner) -> Traffic:

@@ -9,6 +9,7 @@ from reshard.run.audit import Proved, audit
 from reshard.run.changes import doubts
 from reshard.run.checks import readback
 from reshard.run.checks.preview import Preview
+from reshard.run.checks.replicas import check_replicas
 from reshard.run.checks.scan import Scanner
 from reshard.run.commit import admit, journal
 from reshard.run.commit.receipts import Digests, total_digests
@@ -99,7 +100,7 @@ def _recheck(run: Context, state: TargetState, record: dict[str, Any]) -> None:
     if run.verify or _failed_read_back_in(earlier):  # known damage is never passed over
         with run.workers(run.target, run.target) as scanner:
             if "bytes" not in earlier:  # the first run compared only some of the source's copies
-                readback.check_replicas(run.plan, scanner, thorough=True)
+                check_replicas(run.plan.source, run.plan.replicas(thorough=True), scanner)
             if not manifest.has_digests(record):
                 record = _with_digests(run, record, scanner)
             run.outcome.checks["bytes"] = _read_published(run, state, record, scanner)

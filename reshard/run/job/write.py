@@ -14,6 +14,7 @@ from reshard.run.audit import Proved
 from reshard.run.checks import readback
 from reshard.run.checks.following import Follower
 from reshard.run.checks.preview import Preview
+from reshard.run.checks.replicas import check_replicas
 from reshard.run.checks.scan import Scanner
 from reshard.run.commit import admit, journal, publish
 from reshard.run.commit.journal import Claim, Claimed
@@ -126,7 +127,9 @@ def _require_sources_on_every_node(plan: Plan, executor: Executor) -> None:
 def _examine_source(run: Context, job: Claimed, scanner: Scanner) -> Traffic:
     """Read what must be known of the source's values before the target is touched."""
     plan = run.plan
-    traffic = readback.check_replicas(plan, scanner, thorough=run.verify)
+    comparing = scanner.fresh()
+    check_replicas(plan.source, plan.replicas(thorough=run.verify), comparing)
+    traffic = comparing.traffic
     measured = readback.measure(plan, scanner)
     traffic.add(measured.bytes, measured.requests)
     if job.old_goes_first:  # meet now what would be refused later, such as a weight too large for fp16

@@ -8,7 +8,9 @@ import torch
 
 import reshard
 from tests.formats.megatron.optimizer import saved
+from tests.open.comparing import refusal_of_both
 from tests.oracle import reference
+from tests.support import weights
 
 pytestmark = pytest.mark.slow
 
@@ -104,6 +106,13 @@ def test_a_missing_rank_of_buffers_is_refused(saves, tmp_path):
     source = shutil.copytree(saves("tied, VPP, buckets") / "ranks", tmp_path / "source")
     (saved.folder(source) / "mp_rank_00_001/distrib_optim.pt").unlink()
     _refused(source, tmp_path, "lacks some or all of 'layers.1")
+
+
+def test_open_compares_the_copies_of_weights_whose_masters_it_reads(saves, tmp_path):
+    source = shutil.copytree(saves("tied, VPP, buckets") / "ranks", tmp_path / "source")
+    last_stage = weights.rank_files(source)["mp_rank_00_001"]
+    weights.edit_rank(last_stage, lambda state: state["model1"]["output_layer.weight"].data[7].neg_())
+    assert "should hold the same values" in refusal_of_both(source, tmp_path, from_master=True)
 
 
 def test_buffers_of_another_stage_are_refused(saves, tmp_path):
