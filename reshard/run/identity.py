@@ -79,7 +79,8 @@ def weight_files(source: Checkpoint) -> dict[str, dict[str, FileInfo]]:
     listed = {source.name: source.files} | {name: overlay.files for name, overlay in source.overlays.items()}
     used: dict[str, set[str]] = {name: set() for name in listed}
     for name, tensor in source.stored.items():
-        used[source.ref(name).source if source.overlays else source.name].update([part[0][0] for part in tensor.layout])
+        store = source.ref(name).source if source.overlays else source.name  # a Ref for each tensor would be slow
+        used[store].update([blob.path for blob, _ in tensor.layout])
     return {name: {path: files[path] for path in sorted(files) if path in used[name]} for name, files in listed.items()}
 
 
