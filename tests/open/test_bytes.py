@@ -34,7 +34,10 @@ def assert_same_outcome(source, tmp_path, **options):
 @pytest.mark.sample("v021_qwen3_moe_tp2pp2ep2etp1", "qwen2_tied_tp2pp2", "peer_bridge_gpt_oss", "frontier/swift_llama4")
 def test_megatrons_saves(name, tmp_path):
     root = golden.unpack(name, tmp_path)
-    runs = [root / kind for kind in ("torch_dist", "legacy") if (root / kind).exists()]
+    kinds = ["torch_dist", "legacy"]
+    if name.startswith("frontier/"):  # their legacy/ holds the state dicts of some ranks, and is no checkpoint
+        kinds.remove("legacy")
+    runs = [root / kind for kind in kinds if (root / kind).exists()]
     assert runs
     for run in runs:
         if not assert_same_outcome(run, tmp_path / run.name, like=root / "hf"):
