@@ -87,7 +87,9 @@ def doubling(state, of_swift):
         if of_swift:
             a, b = (f"{module}.lora_{letter}.default.weight" for letter in "AB")
         if len(sections) > 1 and (of_swift or ".mixer." not in module):
-            order = ".z .x .B .C .dt" if ".mixer." in module else ".query .key .value .z .beta .alpha _w _v"
+            order = (
+                ".z .x .B .C .dt" if ".mixer." in module else ".query .key .value .z .beta .alpha ._qkv ._gate _w _v"
+            )
             sections = {"": torch.cat([sections[name] for name in order.split() if name in sections], -2)}
         for section, value in sections.items():
             *axes, _, columns = value.shape
