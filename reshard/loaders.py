@@ -59,6 +59,11 @@ def alike(*loaders: str) -> tuple[Build, ...]:
     return tuple(map(Build, (CORE, *loaders)))
 
 
+def listing_layers(*builds: Build) -> tuple[Build, ...]:
+    """The builds of a family whose dense layers come first. Its loaders list the layers even where none is dense."""
+    return tuple(build._replace(lists_layers=build.loader != CORE) for build in builds)
+
+
 def kept(builds: Sequence[Build], loader: str | None, model_class: str | None, ranks: bool) -> Build | None:
     """The source's own build, if it has one that the target can follow and nothing else is asked for."""
     if loader:

@@ -74,6 +74,14 @@ def test_slime_alone_gets_an_moes_keys_by_layer(family, loader, by_layer, tmp_pa
     assert record(tmp_path / "out").get("loader") == loader
 
 
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
+@pytest.mark.parametrize(("loader", "by_layer"), [("bridge", True), ("swift", True), ("megatron", False)])
+def test_a_loader_that_lists_dense_layers_gets_keys_by_layer_where_none_is_left(family, loader, by_layer, tmp_path):
+    source = tiny.save(tmp_path / "hf", family, first_k_dense_replace=0)
+    reshard.convert(source, tmp_path / "out", "megatron", loader=loader)
+    assert any(key.startswith("decoder.layers.1.") for key in peers.index(tmp_path / "out")) == by_layer
+
+
 @pytest.mark.parametrize("loader", ["megatron", "bridge", "swift", "verl"])
 def test_a_released_family_is_the_same_for_the_other_loaders(loader, tmp_path):
     source = tiny.save(tmp_path / "hf", "qwen3_moe")

@@ -7,7 +7,7 @@ from reshard.families import engine_keys, fields, hard_coded, names
 from reshard.families.deepseek_v2 import SHARED_NAMES
 from reshard.families.deepseek_v3 import SIGMOID_NAMES
 from reshard.families.family import Config, Family, Field, HardCoded, Names, Prefixes
-from reshard.loaders import BRIDGE, SWIFT, USUAL, Build
+from reshard.loaders import BRIDGE, SWIFT, USUAL, Build, alike, listing_layers
 from reshard.model import Arch
 
 
@@ -83,9 +83,6 @@ MTP_NAMES: Names = {
     "mtp.norm": "final_layernorm.weight",
 }
 PREFIXES = (Prefixes(embed="{body}word_embeddings.weight"),)
-# Both make a list of first_k_dense_replace, even where that is 0.
-_BRIDGE = Build(BRIDGE, lists_layers=True)
-_SWIFT = Build(SWIFT, lists_layers=True)
 
 _LING_1 = Family(
     "bailing_moe",
@@ -103,7 +100,7 @@ _LING_1 = Family(
     ),
     names=NAMES,
     prefixes=PREFIXES,
-    builds=(USUAL, _SWIFT),
+    builds=listing_layers(*alike(SWIFT)),
     hard_coded={SWIFT: (SHARED_IN_SWIFT,)},
 )
 _LING_2 = Family(
@@ -118,7 +115,7 @@ _LING_2 = Family(
     ),
     names={**NAMES, **MTP_NAMES},
     prefixes=PREFIXES,
-    builds=(USUAL, _BRIDGE, _SWIFT),
+    builds=listing_layers(*alike(BRIDGE, SWIFT)),
     hard_coded={
         BRIDGE: (hard_coded.ONE_SHARED_EXPERT, hard_coded.UNTIED, hard_coded.NO_SCALING_BUT_YARN),
         SWIFT: (SHARED_IN_SWIFT,),
@@ -130,5 +127,5 @@ BAILING_MOE = dataclasses.replace(_LING_2, generations={"BailingMoe": _LING_1})
 # The releases say bailing_moe. This is Megatron Bridge's name for the same model.
 _IN_BRIDGE = "BridgeGPTModelConfig qk_layernorm=True moe_router_pre_softmax=True moe_router_load_balancing_type=none"
 BAILING_MOE_V2 = dataclasses.replace(
-    _LING_2, model_type="bailing_moe_v2", builds=(_BRIDGE._replace(saved_as=_IN_BRIDGE), USUAL)
+    _LING_2, model_type="bailing_moe_v2", builds=listing_layers(Build(BRIDGE, saved_as=_IN_BRIDGE), USUAL)
 )

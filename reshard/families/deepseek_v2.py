@@ -2,7 +2,7 @@
 
 from reshard.families import engine_keys, fields, names
 from reshard.families.family import Config, Family, Field, Names
-from reshard.loaders import SWIFT, alike
+from reshard.loaders import SWIFT, alike, listing_layers
 
 LATENT_ATTENTION = (
     fields.key("head_dim", "qk_nope_head_dim"),
@@ -58,6 +58,6 @@ DEEPSEEK_V2 = Family(
     ),
     names={**SHARED_NAMES, **LATENT_NAMES},
     other_names=(names.IN_MEMORY,),
-    builds=alike(SWIFT),
+    builds=listing_layers(*alike(SWIFT)),
     readings=engine_keys.needed(scoring_func="softmax", moe_layer_freq=1),
 )

@@ -5,7 +5,7 @@ import dataclasses
 from reshard.families import engine_keys, fields, names
 from reshard.families.deepseek_v2 import LATENT_ATTENTION, LATENT_NAMES, ROUTED_EXPERTS, SHARED_NAMES
 from reshard.families.family import Family, Names
-from reshard.loaders import BRIDGE, SLIME, SWIFT, VERL, alike
+from reshard.loaders import BRIDGE, SLIME, SWIFT, VERL, alike, listing_layers
 
 SIGMOID_ROUTING = (
     *ROUTED_EXPERTS,
@@ -43,7 +43,7 @@ DEEPSEEK_V3 = Family(
     ),
     names={**SIGMOID_NAMES, **LATENT_NAMES},
     other_names=(names.IN_MEMORY,),
-    builds=alike(BRIDGE, SWIFT, SLIME, VERL),
+    builds=listing_layers(*alike(BRIDGE, SWIFT, SLIME, VERL)),
     readings=ROUTING_KEYS,
 )
 KIMI_K2 = dataclasses.replace(DEEPSEEK_V3, model_type="kimi_k2")

@@ -6,7 +6,7 @@ from reshard.families import engine_keys, fields
 from reshard.families.deepseek_v2 import LATENT_ATTENTION
 from reshard.families.deepseek_v3 import ROUTING_KEYS
 from reshard.families.glm4_moe_lite import GLM4_MOE_LITE, ROUTING
-from reshard.loaders import CORE, SWIFT, Build
+from reshard.loaders import CORE, SWIFT, Build, listing_layers
 
 INDEXER = fields.keys(dsa__index_heads="index_n_heads", dsa__index_dim="index_head_dim", dsa__index_top_k="index_topk")
 SPARSE = (
@@ -34,6 +34,6 @@ DEEPSEEK_V32 = dataclasses.replace(
         "indexer.k_norm": "self_attn.indexer.k_norm.weight",
         "indexer.weighting": "self_attn.indexer.weights_proj.weight",
     },
-    builds=(Build(SWIFT), Build(CORE)),
+    builds=listing_layers(Build(SWIFT), Build(CORE)),
     readings=(engine_keys.dense_first(absent=3), *ROUTING_KEYS),
 )

@@ -3,7 +3,7 @@
 from reshard.families import fields, names
 from reshard.families.deepseek_v3 import SIGMOID_NAMES, SIGMOID_ROUTING
 from reshard.families.family import Family
-from reshard.loaders import BRIDGE, SLIME, SWIFT, VERL, alike
+from reshard.loaders import BRIDGE, SLIME, SWIFT, VERL, alike, listing_layers
 
 GLM4_MOE = Family(
     "glm4_moe",
@@ -22,5 +22,5 @@ GLM4_MOE = Family(
     ),
     names=SIGMOID_NAMES,
     other_names=(names.IN_MEMORY,),
-    builds=alike(BRIDGE, SWIFT, SLIME, VERL),
+    builds=listing_layers(*alike(BRIDGE, SWIFT, SLIME, VERL)),
 )

@@ -4,7 +4,7 @@ from reshard.families import engine_keys, fields, names
 from reshard.families.deepseek_v2 import LATENT_ATTENTION, LATENT_NAMES
 from reshard.families.deepseek_v3 import SIGMOID_NAMES, SIGMOID_ROUTING
 from reshard.families.family import Config, Family, Field, Names
-from reshard.loaders import BRIDGE, SLIME, SWIFT, VERL, Build, alike
+from reshard.loaders import BRIDGE, SLIME, SWIFT, VERL, Build, alike, listing_layers
 
 ROUTING = (
     *SIGMOID_ROUTING,
@@ -39,7 +39,7 @@ GLM4_MOE_LITE = Family(
     other_names=(names.IN_MEMORY, COPIES),
     loaded_names=(COPIES,),
     follows_headers=True,
-    builds=(
+    builds=listing_layers(
         Build(BRIDGE, saved_as="MLAModelProvider rope_type=yarn rotary_scaling_factor=1.0 moe_router_num_groups=1"),
         *alike(SWIFT, SLIME, VERL),
     ),

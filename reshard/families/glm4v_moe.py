@@ -6,7 +6,7 @@ from reshard.families.deepseek_v3 import SIGMOID_NAMES
 from reshard.families.family import Config, Family, Field, Prefixes
 from reshard.families.multimodal import Multimodal
 from reshard.families.qwen2_5_vl import TIED_BY_EITHER, mrope, patch_shape, tower_settings
-from reshard.loaders import BRIDGE, CORE, SWIFT, Build
+from reshard.loaders import BRIDGE, CORE, SWIFT, Build, listing_layers
 from reshard.vision import Shapes
 
 _SECTIONS = [8, 12, 12]  # the published model's
@@ -94,5 +94,7 @@ GLM4V_MOE = Multimodal(
     tower=tower_settings(num_heads=12, hidden_act="silu", rms_norm_eps=1e-5),
     joint=(towers.whole(_tower), TIED_BY_EITHER),
     prefixes=(Prefixes("model.language_model.", "", "model.visual."),),
-    builds=(Build(BRIDGE, tower="visual.", saved_as="GLM45VModelProvider"), Build(CORE, tower="visual."), Build(SWIFT)),
+    builds=listing_layers(
+        Build(BRIDGE, tower="visual.", saved_as="GLM45VModelProvider"), Build(CORE, tower="visual."), Build(SWIFT)
+    ),
 )

@@ -7,7 +7,7 @@ from reshard.families.deepseek_v3 import KIMI_K2
 from reshard.families.family import Config, InMemory, Prefixes
 from reshard.families.multimodal import Multimodal
 from reshard.families.renames import Split
-from reshard.loaders import BRIDGE, CORE, SWIFT, Build
+from reshard.loaders import BRIDGE, CORE, SWIFT, Build, listing_layers
 from reshard.vision import Shapes
 
 
@@ -69,5 +69,5 @@ KIMI_K25 = Multimodal(
     prefixes=(Prefixes("language_model.model.", "language_model."), Prefixes("model.language_model.", "", "model.")),
     in_memory=InMemory(_RENAMES, splits=[Split("wqkv", _QKV, rotated=_QKV[:2], heads=_tower_heads)]),
     resaved={r"(language_model(\.model)?)\.blocks\.": r"\1.layers.", r"\.encoder\.patch_embed\.": ".patch_embed."},
-    builds=(Build(BRIDGE, tower=""), Build(CORE, tower=""), Build(SWIFT, tower="visual.")),
+    builds=listing_layers(Build(BRIDGE, tower=""), Build(CORE, tower=""), Build(SWIFT, tower="visual.")),
 )
