@@ -17,6 +17,7 @@ class Loader(NamedTuple):
     lists_layers: bool = False  # it gives --moe-layer-freq as a list, so Megatron asks for an MoE's keys by layer
     rank_files: bool = True
     old_mtp_name: bool = False  # it pins a Megatron-LM whose rank files name an MTP layer as megatron-core 0.16 does
+    builds_with: str = ""  # the loader whose code makes its model from a config, if that is another
 
 
 LOADERS = {
@@ -24,7 +25,7 @@ LOADERS = {
     BRIDGE: Loader("Megatron Bridge"),
     SWIFT: Loader("ms-swift", rank_files=False),
     SLIME: Loader("slime", lists_layers=True, old_mtp_name=True),
-    VERL: Loader("verl", rank_files=False),
+    VERL: Loader("verl", rank_files=False, builds_with=BRIDGE),
 }
 
 

@@ -77,7 +77,7 @@ def test_slime_alone_gets_an_moes_keys_by_layer(family, loader, by_layer, tmp_pa
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
 @pytest.mark.parametrize(("loader", "by_layer"), [("bridge", True), ("swift", True), ("megatron", False)])
 def test_a_loader_that_lists_dense_layers_gets_keys_by_layer_where_none_is_left(family, loader, by_layer, tmp_path):
-    source = tiny.save(tmp_path / "hf", family, first_k_dense_replace=0)
+    source = tiny.save(tmp_path / "hf", family, first_k_dense_replace=0, n_shared_experts=1)
     reshard.convert(source, tmp_path / "out", "megatron", loader=loader)
     assert any(key.startswith("decoder.layers.1.") for key in peers.index(tmp_path / "out")) == by_layer
 

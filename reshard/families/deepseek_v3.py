@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from reshard.families import engine_keys, fields, names
+from reshard.families import engine_keys, fields, hard_coded, names
 from reshard.families.deepseek_v2 import LATENT_ATTENTION, LATENT_NAMES, ROUTED_EXPERTS, SHARED_NAMES
 from reshard.families.family import Family, Names
 from reshard.loaders import BRIDGE, SLIME, SWIFT, VERL, alike, listing_layers
@@ -43,6 +43,7 @@ DEEPSEEK_V3 = Family(
     ),
     names={**SIGMOID_NAMES, **LATENT_NAMES},
     other_names=(names.IN_MEMORY,),
+    hard_coded={BRIDGE: (hard_coded.UNTIED,)},
     builds=listing_layers(*alike(BRIDGE, SWIFT, SLIME, VERL)),
     readings=ROUTING_KEYS,
 )

@@ -1,7 +1,7 @@
 """ERNIE 4.5: RoPE on neighbouring pairs, and softmax routing with a score bias."""
 
 from reshard.engines import SGLANG
-from reshard.families import fields, names
+from reshard.families import fields, hard_coded, names
 from reshard.families.deepseek_v2 import SHARED_NAMES
 from reshard.families.family import Config, Family, Field, InMemory, Reading, Row
 from reshard.loaders import BRIDGE, Build
@@ -46,6 +46,7 @@ ERNIE4_5_MOE = Family(
     names={**SHARED_NAMES, "router.score_bias": Row("mlp.moe_statics.e_score_correction_bias")},
     in_memory=InMemory({r"\.moe_statics\.": ".gate.moe_statics."}),
     other_names=(names.IN_MEMORY, {"router.score_bias": Row("mlp.gate.moe_statics.e_score_correction_bias")}),
+    hard_coded={BRIDGE: (hard_coded.NO_SCALING_BUT_YARN,)},
     builds=(
         Build(  # its own router takes the softmax, and says sigmoid so that Megatron allows the bias
             BRIDGE,

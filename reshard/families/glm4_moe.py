@@ -1,6 +1,6 @@
 """GLM-4.5: DeepSeek-V3's experts and MTP, with grouped-query attention that rotates half of each head."""
 
-from reshard.families import fields, names
+from reshard.families import fields, hard_coded, names
 from reshard.families.deepseek_v3 import SIGMOID_NAMES, SIGMOID_ROUTING
 from reshard.families.family import Family
 from reshard.loaders import BRIDGE, SLIME, SWIFT, VERL, alike, listing_layers
@@ -22,5 +22,6 @@ GLM4_MOE = Family(
     ),
     names=SIGMOID_NAMES,
     other_names=(names.IN_MEMORY,),
+    hard_coded={BRIDGE: (hard_coded.ONE_SHARED_EXPERT, hard_coded.UNTIED, hard_coded.NO_SCALING_BUT_YARN)},
     builds=listing_layers(*alike(BRIDGE, SWIFT, SLIME, VERL)),
 )

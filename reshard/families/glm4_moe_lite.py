@@ -1,6 +1,6 @@
 """GLM-4.7-Flash: DeepSeek-V3 under another name."""
 
-from reshard.families import engine_keys, fields, names
+from reshard.families import engine_keys, fields, hard_coded, names
 from reshard.families.deepseek_v2 import LATENT_ATTENTION, LATENT_NAMES
 from reshard.families.deepseek_v3 import SIGMOID_NAMES, SIGMOID_ROUTING
 from reshard.families.family import Config, Family, Field, Names
@@ -39,6 +39,7 @@ GLM4_MOE_LITE = Family(
     other_names=(names.IN_MEMORY, COPIES),
     loaded_names=(COPIES,),
     follows_headers=True,
+    hard_coded={BRIDGE: (hard_coded.UNTIED,)},
     builds=listing_layers(
         Build(BRIDGE, saved_as="MLAModelProvider rope_type=yarn rotary_scaling_factor=1.0 moe_router_num_groups=1"),
         *alike(SWIFT, SLIME, VERL),

@@ -83,6 +83,7 @@ _KDA = {
 _CONVOLUTIONS = Fused("self_attn.conv1d.weight", ("q_conv", "k_conv", "v_conv"))
 _TEXT = dataclasses.replace(
     DEEPSEEK_V32,
+    hard_coded={},
     fields=(
         *fields.sizes(max_positions=1048576, norm_eps=1e-5),
         *fields.keys(head_dim="qk_nope_head_dim", v_dim="v_head_dim", kv_rank="kv_lora_rank", q_rank="q_lora_rank"),

@@ -1,8 +1,9 @@
 """gpt-oss: attention sinks, biases everywhere, and experts stored transposed with gate and up interleaved."""
 
+from reshard import gap_names
 from reshard.engines import VLLM
-from reshard.families import engine_keys, fields, names
-from reshard.families.family import Config, Family, Field
+from reshard.families import engine_keys, fields, hard_coded, names
+from reshard.families.family import Config, Family, Field, HardCoded
 from reshard.loaders import BRIDGE, SWIFT, VERL, alike
 from reshard.model import Arch
 
@@ -19,6 +20,13 @@ _YARN = {
 def _even_layers_slide(config: Config, arch: Arch) -> bool:
     return config.get("sliding_window", 128) is None or arch.window_layers == tuple(range(0, arch.layers, 2))
 
+
+_PUBLISHED_YARN = HardCoded(
+    gap_names.ROPE_SCALING,
+    lambda _, arch: {"beta_fast": 32.0, "beta_slow": 1.0, **arch.rope_scaling} == _YARN,
+    "the published model's YaRN",
+)
+_EVEN_LAYERS_SLIDE = HardCoded(gap_names.LAYER_TYPES, _even_layers_slide, "a sliding window on each even layer")
 
 GPT_OSS = Family(
     "gpt_oss",
@@ -42,6 +50,7 @@ GPT_OSS = Family(
         "router": "mlp.router.weight",
         **names.fused_experts("mlp.experts.gate_up_proj", "mlp.experts.down_proj", transposed=True, interleaved=True),
     },
+    hard_coded={BRIDGE: (hard_coded.UNTIED, _PUBLISHED_YARN, _EVEN_LAYERS_SLIDE)},
     builds=alike(BRIDGE, SWIFT, VERL),
     readings=(
         engine_keys.fixed([VLLM], _even_layers_slide, "gives the sliding window to the even layers"),

@@ -1,6 +1,6 @@
 """Hunyuan 3: Qwen3's attention, with DeepSeek-V3's experts and MTP under other names."""
 
-from reshard.families import engine_keys, fields, names
+from reshard.families import engine_keys, fields, hard_coded, names
 from reshard.families.deepseek_v3 import SIGMOID_NAMES
 from reshard.families.family import Family
 from reshard.loaders import BRIDGE, SWIFT, VERL, Build, alike
@@ -33,6 +33,7 @@ HY_V3 = Family(
         {**names.IN_MEMORY, **names.mlp("shared", "mlp.shared_experts"), **names.BIAS_BESIDE},
         {"mtp.norm": "shared_head.norm.weight"},
     ),
+    hard_coded={BRIDGE: (hard_coded.NO_SCALING_BUT_YARN,)},
     builds=(Build(BRIDGE, saved_as="BridgeGPTModelConfig moe_router_num_groups=None"), *alike(SWIFT, VERL)),
     readings=(
         engine_keys.dense_first(),

@@ -1,6 +1,6 @@
 """MiniMax-M2 to 2.7: Mixtral's experts with sigmoid routing, and norms over all heads."""
 
-from reshard.families import engine_keys, fields, names
+from reshard.families import engine_keys, fields, hard_coded, names
 from reshard.families.family import Config, Family, Field, InMemory
 from reshard.families.mixtral import MIXTRAL
 from reshard.loaders import BRIDGE, SWIFT, Build
@@ -33,6 +33,7 @@ MINIMAX_M2 = Family(
     names={**MIXTRAL.names, "router.score_bias": "block_sparse_moe.e_score_correction_bias"},
     in_memory=InMemory({r"\.block_sparse_moe\.": ".mlp."}),
     other_names=(names.IN_MEMORY, names.BIAS_BESIDE),
+    hard_coded={BRIDGE: (hard_coded.NO_SCALING_BUT_YARN,)},
     builds=(
         Build(BRIDGE, style="cut norms", saved_as="minimax_m2_layer_spec", own_settings="transformer_layer_spec"),
         Build(SWIFT),

@@ -1,7 +1,7 @@
 """Mistral: Llama with a sliding window."""
 
 from reshard.engines import SGLANG
-from reshard.families import engine_keys, fields, names
+from reshard.families import engine_keys, fields, hard_coded, names
 from reshard.families.family import Config, Family, Field
 from reshard.loaders import BRIDGE, VERL, alike
 from reshard.model import Arch
@@ -27,6 +27,7 @@ MISTRAL = Family(
         Field(_LISTED_LAYERS.read, _write_window),
     ),
     names=names.DENSE,
+    hard_coded={BRIDGE: (hard_coded.NO_SCALING_BUT_YARN,)},
     builds=alike(BRIDGE, VERL),
     readings=(engine_keys.without_window(SGLANG),),
 )

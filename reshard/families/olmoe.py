@@ -1,7 +1,7 @@
 """OLMoE: Qwen3-MoE with norms over all heads."""
 
 from reshard.engines import SGLANG
-from reshard.families import engine_keys, fields, names
+from reshard.families import engine_keys, fields, hard_coded, names
 from reshard.families.family import Config, Family
 from reshard.loaders import BRIDGE, SWIFT, Build
 from reshard.model import Arch
@@ -31,6 +31,7 @@ OLMOE = Family(
     ),
     names=names.MOE,
     other_names=(names.IN_MEMORY,),
+    hard_coded={BRIDGE: (hard_coded.UNTIED, hard_coded.NO_SCALING_BUT_YARN)},
     builds=(Build(BRIDGE, saved_as="olmoe_layer_spec", own_settings="transformer_layer_spec"), Build(SWIFT)),
     readings=(_EPSILON._replace(by_design=True),),
 )

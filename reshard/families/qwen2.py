@@ -1,7 +1,7 @@
 """Qwen2 and Qwen2.5: biases on q, k and v."""
 
 from reshard.engines import SGLANG
-from reshard.families import engine_keys, fields, names
+from reshard.families import engine_keys, fields, hard_coded, names
 from reshard.families.family import Family
 from reshard.loaders import BRIDGE, SLIME, SWIFT, VERL, alike
 
@@ -18,6 +18,7 @@ QWEN2 = Family(
         fields.fixed(qkv_bias=True),
     ),
     names=names.DENSE,
+    hard_coded={BRIDGE: (hard_coded.NO_SCALING_BUT_YARN,)},
     builds=alike(BRIDGE, SWIFT, SLIME, VERL),
     readings=(engine_keys.without_window(SGLANG),),
 )

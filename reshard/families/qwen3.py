@@ -1,7 +1,7 @@
 """Qwen3: a norm on each query and key head, whose size does not follow from the model's width."""
 
 from reshard.engines import SGLANG, VLLM
-from reshard.families import engine_keys, fields, names
+from reshard.families import engine_keys, fields, hard_coded, names
 from reshard.families.family import Family
 from reshard.families.qwen2 import LATE_WINDOW
 from reshard.loaders import BRIDGE, SLIME, SWIFT, VERL, alike
@@ -18,6 +18,7 @@ QWEN3 = Family(
         fields.fixed(qk_norm=True),
     ),
     names=names.DENSE,
+    hard_coded={BRIDGE: (hard_coded.NO_SCALING_BUT_YARN,)},
     builds=alike(BRIDGE, SWIFT, SLIME, VERL),
     readings=(engine_keys.without_window(VLLM, SGLANG),),
 )

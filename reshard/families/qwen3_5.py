@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from reshard.families import engine_keys, fields, names
+from reshard.families import engine_keys, fields, hard_coded, names
 from reshard.families.family import Family, Field, Prefixes
 from reshard.families.multimodal import Multimodal
 from reshard.families.qwen2_5_vl import mrope, tower_settings
@@ -50,6 +50,7 @@ QWEN3_5_TEXT = Family(
         engine_keys.usual(attn_output_gate=True, output_gate_type="swish", mamba_ssm_dtype="float32"),
         INTERLEAVED_MROPE,
     ),
+    hard_coded={BRIDGE: (hard_coded.NO_SCALING_BUT_YARN,)},
     builds=_builds("Qwen35HybridModelConfig num_experts=None"),
 )
 QWEN3_5_MOE_TEXT = dataclasses.replace(

@@ -1,7 +1,7 @@
 """Qwen3-MoE: Qwen3's attention, and experts with no shared one."""
 
 from reshard.engines import SGLANG
-from reshard.families import engine_keys, fields, names
+from reshard.families import engine_keys, fields, hard_coded, names
 from reshard.families.family import Family
 from reshard.families.qwen2_moe import QWEN_EXPERTS
 from reshard.loaders import BRIDGE, SLIME, SWIFT, VERL, alike
@@ -21,6 +21,7 @@ QWEN3_MOE = Family(
     ),
     names=names.MOE,
     other_names=(names.IN_MEMORY,),
+    hard_coded={BRIDGE: (hard_coded.NO_SCALING_BUT_YARN,)},
     builds=alike(BRIDGE, SWIFT, SLIME, VERL),
     readings=(engine_keys.EVERY_LAYER_SPARSE, engine_keys.without_window(SGLANG)),
 )

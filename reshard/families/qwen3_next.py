@@ -1,7 +1,7 @@
 """Qwen3-Next: Qwen2-MoE's experts, with a gated DeltaNet in most layers and gated attention in the rest."""
 
 from reshard.engines import SGLANG
-from reshard.families import engine_keys, fields, names
+from reshard.families import engine_keys, fields, hard_coded, names
 from reshard.families.family import Family, Field, Prefixes
 from reshard.families.qwen2_moe import QWEN2_MOE, QWEN_EXPERTS
 from reshard.loaders import BRIDGE, SWIFT, VERL, Build, alike
@@ -63,6 +63,7 @@ QWEN3_NEXT = Family(
     other_names=(names.IN_MEMORY,),
     prefixes=(Prefixes(mtp="mtp.", mtp_layer="mtp.layers.{mtp}."),),
     follows_headers=True,
+    hard_coded={BRIDGE: (hard_coded.NO_SCALING_BUT_YARN,)},
     builds=(Build(BRIDGE), *alike(SWIFT, VERL)),
     readings=(FULL_INTERVAL, engine_keys.EVERY_LAYER_SPARSE),
 )

@@ -4,8 +4,10 @@ import dataclasses
 import math
 from typing import Any
 
+from reshard import gap_names
+from reshard.config import flattened
 from reshard.families import engine_keys, fields, hard_coded
-from reshard.families.family import Config, Field, InMemory, Names, Parts
+from reshard.families.family import Config, Field, HardCoded, InMemory, Names, Parts
 from reshard.families.qwen2_5_vl import mrope
 from reshard.families.qwen3_5 import EXPERTS, QWEN3_5, QWEN3_5_MOE_TEXT
 from reshard.families.qwen3_next import DELTANET, FULL_INTERVAL, linear_layers
@@ -61,6 +63,11 @@ def _streams(name: str, key: str) -> Names:
 
 
 _WHOLE_TABLE: Names = {"ngram.table": "ple.ple_embedding.ngram_embedding.weight"}
+_USUAL_FRACTION = HardCoded(
+    gap_names.PARTIAL_ROTARY_FACTOR,
+    lambda config, _: any(key.endswith("partial_rotary_factor") for key in flattened(config)),
+    "RoPE on a quarter of a head, unless partial_rotary_factor is set",
+)
 _TEXT = dataclasses.replace(
     QWEN3_5_MOE_TEXT,
     fields=(
@@ -109,7 +116,7 @@ _TEXT = dataclasses.replace(
     mtp_names={},  # its experts are fused, as the decoder's are
     other_names=(*QWEN3_5_MOE_TEXT.other_names, _WHOLE_TABLE),
     in_memory=InMemory(names=_WHOLE_TABLE),
-    hard_coded={BRIDGE: (hard_coded.UNSCALED_ROPE, hard_coded.NORMALISED_ROUTING)},
+    hard_coded={BRIDGE: (hard_coded.UNSCALED_ROPE, hard_coded.NORMALISED_ROUTING, _USUAL_FRACTION)},
     # Here SGLang goes by layer_types too, so layers that no interval describes do no harm.
     readings=(FULL_INTERVAL._replace(engines=()), engine_keys.usual(mamba_ssm_dtype="float32"), INTERLEAVED_MROPE),
 )

@@ -1,9 +1,10 @@
 """A setting that a loader does not take from the config is a difference, for that loader alone."""
 
 import pytest
+import transformers
 
 import reshard
-from tests.support import peers, weights
+from tests.support import peers, tiny, weights
 
 GLM, LING, GEMMA, QWEN = "bridge_glm4v_moe", "bridge_bailing_moe_v2", "bridge_gemma4_31b", "bridge_qwen4_exp"
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 128}
@@ -36,6 +37,8 @@ def differences(source, loader):
         (GLM, {"rope_parameters": LINEAR}, "rope_scaling", "swift"),
         (LING, {"rope_scaling": LINEAR}, "rope_scaling", "megatron"),
         (QWEN, {"rope_parameters": YARN}, "rope_scaling", "swift"),
+        ("bridge_olmoe", {"rope_parameters": LINEAR}, "rope_scaling", "swift"),
+        ("bridge_qwen3_next", {"rope_parameters": LINEAR}, "rope_scaling", "megatron"),
         (QWEN, {"norm_topk_prob": False}, "norm_topk_prob", "swift"),
         (GEMMA, {"rope_parameters": {"full_attention": PLAIN}}, "rope_parameters", None),
         (
@@ -91,6 +94,37 @@ def test_other_tying_is_a_difference(name, tied, tmp_path):
     twin = twin_with(name, tmp_path, {"tie_word_embeddings": tied})
     weights.edit(twin, retie)
     assert "tie_word_embeddings" in differences(twin, "bridge")
+
+
+@pytest.mark.parametrize("loader", ["bridge", "verl"])
+@pytest.mark.parametrize(
+    ("family", "changes", "difference"),
+    [
+        ("qwen2", {"rope_parameters": PLAIN | LINEAR}, "rope_scaling"),
+        ("qwen3_moe", {"rope_parameters": PLAIN | LINEAR}, "rope_scaling"),
+        ("glm4_moe", {"n_shared_experts": 2}, "n_shared_experts"),
+        ("deepseek_v3", {"tie_word_embeddings": True}, "tie_word_embeddings"),
+        ("gpt_oss", {"rope_parameters": PLAIN | YARN}, "rope_scaling"),
+        ("gpt_oss", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+    ],
+)
+def test_verl_has_the_differences_of_bridge(family, changes, difference, loader, tmp_path):
+    source = tiny.save(tmp_path / "hf", family, **changes)
+    assert difference in differences(source, loader) - differences(source, "swift")
+
+
+def test_the_published_gpt_oss_is_as_bridge_builds_it(tmp_path):
+    transformers.GptOssConfig(architectures=["GptOssForCausalLM"]).save_pretrained(tmp_path)
+    assert differences(tmp_path / "config.json", "bridge") == set()
+
+
+def test_qwen4_needs_to_say_how_much_of_a_head_turns(tmp_path):
+    twin = twin_with(QWEN, tmp_path, {})
+    assert "partial_rotary_factor" not in differences(twin, "bridge")
+    text = weights.config(twin)["text_config"]
+    text.pop("partial_rotary_factor", None)
+    del text["rope_parameters"]["partial_rotary_factor"]
+    assert "partial_rotary_factor" in differences(weights.edit_config(twin, text_config=text), "bridge")
 
 
 def test_other_sections_are_refused_for_bridge_until_they_are_accepted(tmp_path):

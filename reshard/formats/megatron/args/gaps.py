@@ -84,7 +84,7 @@ def _hard_coded(model: Description, loader: str) -> Iterator[Gap]:
     if not model.arch.layers:
         return
     config = ModelConfig(model.config).language
-    for setting in model.family.hard_coded.get(loader, ()):
+    for setting in model.family.hard_coded.get(LOADERS[loader].builds_with or loader, ()):
         if not setting.holds(config, model.arch):
             built = f"{LOADERS[loader].title} builds every {model.family.model_type} with {setting.built_with}"
             yield Gap(setting.name, f"{built}. This model's config does not fit that.")
