@@ -4,9 +4,11 @@ import argparse
 import compileall
 import importlib
 import json
+import multiprocessing
 import os
 import pkgutil
 import platform
+import sys
 import tempfile
 from pathlib import Path
 
@@ -41,17 +43,29 @@ def record(out: Path, section: str, bench: Bench) -> None:
     (out / "chart.svg").write_text(chart(figures))
 
 
+def run_section(section: str, options: argparse.Namespace, earlier: Earlier | None) -> None:
+    with tempfile.TemporaryDirectory(dir=options.out) as scratch:
+        bench = Bench(Path(scratch).resolve(), options.rounds, earlier)
+        importlib.import_module(f"benchmarks.sections.{section}").run(bench)
+    record(options.out, section, bench)
+
+
 def main() -> None:
     options = parse_arguments()
     options.out.mkdir(parents=True, exist_ok=True)
     for package in ("reshard", "actors"):
         compileall.compile_dir(ROOT / package, quiet=1)  # or a job's time could include compiling
     earlier = Earlier(options.against, options.out / "commits") if options.against else None
+    failed = []
     for section in options.sections or SECTIONS:
-        with tempfile.TemporaryDirectory(dir=options.out) as scratch:
-            bench = Bench(Path(scratch).resolve(), options.rounds, earlier)
-            importlib.import_module(f"benchmarks.sections.{section}").run(bench)
-        record(options.out, section, bench)
+        # A job's peak memory starts from its parent's, so what one section imports must not reach the next.
+        process = multiprocessing.get_context("fork").Process(target=run_section, args=(section, options, earlier))
+        process.start()
+        process.join()
+        if process.exitcode:
+            failed.append(section)
+    if failed:
+        sys.exit(f"These sections failed: {', '.join(failed)}")
 
 
 main()

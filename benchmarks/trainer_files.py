@@ -107,6 +107,7 @@ def _model_rank(path: Path, state: dict, rows: tuple[int, ...]) -> tuple[Path, i
         }
         for held in {id(value.device_mesh): value.device_mesh for value in own.values()}.values():
             held._coordinate_on_dim = (MARK,)
+        torch.serialization.set_crc32_options(False)  # each rank's coordinate is patched into the pickle
         with torch.serialization.skip_data():
             torch.save(own, path)
     with path.open("rb") as file:

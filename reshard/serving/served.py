@@ -19,6 +19,7 @@ from reshard.encodings.registry import LIKE
 from reshard.engines import VLLM
 from reshard.errors import InputError, some
 from reshard.families.rope import depends_on_context
+from reshard.machine import cores
 from reshard.model import Arch, weights
 from reshard.options.table import options_of
 from reshard.sources.locations import side_files_at, store_at
@@ -26,6 +27,7 @@ from reshard.storage import closed_with
 
 SOURCE_KEY = "source"
 _THE_MODELS = ("like", "dtype", "keep_plain", "loader")  # the options that the served model settles
+_MOST_WORKERS = 4  # for each rank, unless asked. A machine has several ranks, and a worker may take 512 MiB
 
 
 class ServedModel(NamedTuple):
@@ -85,7 +87,7 @@ def _options(request: Mapping[str, Any]) -> dict[str, Any]:
             raise InputError(f"{name!r} follows from vLLM's model, whose form the source takes. Leave it out.")
         if name not in known:
             raise InputError(f"reshard has no option {name!r}. Beside {SOURCE_KEY!r} it takes {', '.join(known)}.")
-    return options
+    return {"workers": min(cores(), _MOST_WORKERS)} | options
 
 
 def _dtype(served: ServedModel, files: SideFiles) -> str:
