@@ -173,6 +173,8 @@ def _conflicts(config: Config, arch: Arch) -> Iterator[str]:
     pads_images = arch.get("parallel_moe.on") or arch.get("scaled_layer.on")
     if pads_images and text.get("pad_token_id", 0) is None:
         yield "an image's tokens are embedded as pad_token_id, so there must be one"
+    if arch.vision and arch.get("gqa.head_gate") and text.get("pad_token_id", 0) is None:
+        yield "transformers takes only a number as this model's pad_token_id"
     if arch.get("dsa.index_top_k") % arch.get("dsa.pool"):
         yield "index_topk must be a multiple of index_kpool"
     if arch.get("qsa.ratio") and arch.get("qsa.budget") % arch.get("qsa.ratio"):

@@ -9,6 +9,7 @@ from reshard import gap_names
 from reshard.engines import SGLANG, TRANSFORMERS
 from reshard.families import engine_keys, fields, names
 from reshard.families.family import Config, Family, Field, Fused, HardCoded, NoFamilyError, Reading
+from reshard.families.rope import HEEDED, ORIGINAL
 from reshard.loaders import BRIDGE, Build
 from reshard.model import Arch
 
@@ -54,10 +55,20 @@ def _rope_of(config: Config, known: Config, kind: str) -> Config:
             raise NoFamilyError(f"config.json's {key} differs between layers of one kind, which reshard cannot map.")
         listed[name] = next(iter(values), None)
     scaling = config.get("rope_scaling") or {}
+    _require_spelt_out(scaling)
     if kind == _FULL:
         listed |= {name: scaling[name] for name in scaling}  # key by key, so that each counts as read
     by_kind = (config.get("rope_parameters") or {}).get(kind)
     return fields.rope().read({"rope_parameters": by_kind or listed}, known)
+
+
+def _require_spelt_out(scaling: Config) -> None:
+    """For this model, transformers ignores the older key `type`, and supplies no original length."""
+    kind = scaling.get("rope_type")
+    if kind is None and scaling.get("type") not in (None, "default"):
+        raise ValueError("rope_scaling must name its kind as rope_type")
+    if ORIGINAL in HEEDED.get(kind or "", ()) and ORIGINAL not in scaling:
+        raise ValueError(f"rope_scaling needs {ORIGINAL}")
 
 
 def _read_rope(config: Config, known: Config) -> Config:

@@ -209,3 +209,9 @@ def test_step3p5_has_the_bytes_of_its_release(tmp_path):
 def test_step3p7_plans_at_full_size(tmp_path):
     config = {"model_type": "step3p7", "text_config": full_size_text(0), "vision_config": {"width": 1536}}
     full_size.assert_plans(config, tmp_path, tp=8, pp=3, ep=8)
+
+
+def test_a_scaling_that_transformers_would_ignore_is_refused(tmp_path):
+    twin = peers.unpack("bridge_step3p7", tmp_path) / "hf"
+    with pytest.raises(reshard.InputError, match="must name its kind as rope_type"):
+        reshard.plan(twin, "hf", set={"rope_scaling": {"type": "linear", "factor": 2}})
